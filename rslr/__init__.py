@@ -1,1 +1,31 @@
+"""Robust domain adaptation with noisy and shifted label distribution."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .config import Config as Config
+    from .methods import Method as Method
+    from .methods import register as register
+    from .models import Model as Model
+    from .plus.estimator import RSLRPlusClassifier as RSLRPlusClassifier
+    from .runs import run as run
+
+# Imported on first use: papermill and `rslr --help` load this package and must not wait for torch.
+_MODULES = {
+    "Config": "config",
+    "Method": "methods",
+    "register": "methods",
+    "Model": "models",
+    "RSLRPlusClassifier": "plus.estimator",
+    "run": "runs",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rslr' has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
