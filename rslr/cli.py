@@ -11,12 +11,14 @@ import sys
 from dataclasses import fields
 from importlib.resources import as_file, files
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
 from .config import Config
 from .errors import InputError, TrainingError
 from .options import ANY_SETTING, option, parse_settings
+from .paper.commands import reproduce
 
 # %% ../nbs/engine/28_cli.ipynb #c04
 app = typer.Typer(
@@ -62,13 +64,16 @@ def settings(task: str = option("task"), method: str = option("method"), preset:
 
 
 @app.command()
-def notebooks(folder: Path = typer.Argument(Path("nbs"), help="A folder that does not exist yet")) -> None:
+def notebooks(folder: Annotated[Path, typer.Argument(help="A folder that does not exist yet")] = Path("nbs")) -> None:
     """Copy the notebooks out of the installed package."""
     if folder.exists():
         raise InputError(f"{folder} exists already. Name a new folder.")
     with as_file(files("rslr.nbs") / "run_task.ipynb") as notebook:
         shutil.copytree(notebook.parent, folder, ignore=shutil.ignore_patterns("_*", ".*"))
     print(f"Now try: papermill {folder / 'run_task.ipynb'} -p task demo")
+
+
+app.command(context_settings=ANY_SETTING)(reproduce)
 
 
 def main() -> None:

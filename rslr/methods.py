@@ -77,7 +77,7 @@ BUDGET: ByTags = {
 SOURCE_ONLY = Method("source_only", "rslr.source_only:fit_source_only", defaults=BUDGET)
 
 # %% ../nbs/engine/04_methods.ipynb #c09
-_BUILT_IN: tuple[str, ...] = ()
+_BUILT_IN: tuple[str, ...] = ("rslr.baselines.catalogue:BASELINES", "rslr.plus.peer_settings:PEERS")
 _registered: dict[str, Method] = {}
 
 

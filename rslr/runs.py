@@ -99,7 +99,7 @@ def executing(prepared: Prepared, progress: Progress = SILENT) -> Iterator[Resul
             "images": {"source": len(inputs.source), "target": len(inputs.target), "test": len(benchmark.test)},
             "realised_noise": round(float(np.mean(inputs.noisy_labels != benchmark.truth.source)), 4),
             "seconds": round(time.perf_counter() - started, 1),
-            **score(fitted.probs.argmax(1), fitted.journal, benchmark.truth),
+            **score(fitted.probs, fitted.journal, inputs.noisy_labels, benchmark.truth),
         }
         yield Result(prepared.config, record, benchmark, fitted)
 

@@ -1,0 +1,158 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file, save_file
+
+from rslr import Config, Model, problem, run
+from rslr.backbones import load_backbone
+from rslr.errors import InputError
+from rslr.images import ImageSet
+from rslr.runs import prepare
+
+SHORT = {"warmup_epochs": 1, "epochs": 2}
+
+
+@pytest.fixture
+def go(office_home, tiny_backbone):
+    return lambda **values: run(Config(**{"task": "Ar2Cl"} | tiny_backbone | SHORT | values), progress=False)
+
+
+@pytest.mark.parametrize("mode", ["frozen", "finetune"])
+def test_a_run_writes_a_record_predictions_and_a_model_that_agree(go, mode):
+    result = go(mode=mode)
+    record = json.loads((result.folder / "record.json").read_text())
+    rows = list(csv.DictReader((result.folder / "predictions.csv").read_text().splitlines()))
+    assert list(rows[0]) == ["path", "label", "confidence"] and len(rows) == 40
+    assert record["accuracy"] == pytest.approx(100 * np.mean([row["path"].startswith(row["label"]) for row in rows]))
+    assert record["accuracy"] == record["history"][-1]["accuracy"] <= record["oracle_accuracy"]
+    assert (record["format"], record["mode"], record["config"]["tau"]) == (1, mode, 0.6)
+    probs = Model.load(result.folder / "model").predict_proba(result.benchmark.test)
+    assert probs == pytest.approx(result.fitted.probs, abs=1e-4)
+    assert mode in result._repr_html_()
+
+
+@pytest.mark.parametrize("mode", ["frozen", "finetune"])
+def test_same_seed_same_result_and_the_callers_generator_is_left_alone(go, mode):
+    before = torch.get_rng_state()
+    first = go(mode=mode).fitted.probs
+    assert torch.equal(before, torch.get_rng_state())
+    assert np.array_equal(first, go(mode=mode).fitted.probs)
+    assert not np.array_equal(first, go(mode=mode, seed=1, noise_seed=0).fitted.probs)
+
+
+@pytest.mark.parametrize("mode", ["frozen", "finetune"])
+def test_shuffling_the_targets_labels_changes_no_prediction(go, office_home, tmp_path, monkeypatch, mode):
+    before = go(mode=mode)
+    target = shutil.copytree(office_home, tmp_path / "data" / "office_home") / "Clipart"
+    files = sorted(target.rglob("*.jpg"))
+    contents = [file.read_bytes() for file in files]
+    for file, i in zip(files, np.random.default_rng(0).permutation(len(files)), strict=True):
+        file.write_bytes(contents[i])
+    monkeypatch.setenv("RSLR_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("RSLR_CACHE", str(tmp_path / "cache"))
+    after = go(mode=mode)
+    assert not np.array_equal(before.benchmark.truth.test, after.benchmark.truth.test)
+    assert np.array_equal(before.fitted.probs, after.fitted.probs)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"lnets": 1},
+        {"rebalance": False},
+        {"recycle": False},
+        {"selector": "confidence", "confidence_threshold": 1},
+        {"refine_labels": True},
+        {"confidence_penalty": True},
+        {"tnet_starts_on_source": True},
+        {"preset": "authors"},
+        {"views": 0},
+        {"views": 3},
+        {"tau": 1},
+        {"noise_type": "mixed"},
+        {"source_size": 1, "target_size": 1},
+    ],
+    ids=str,
+)
+def test_each_setting_runs_and_changes_the_result(go, change):
+    base, changed = go(), go(**change)
+    assert base.record["identity"] != changed.record["identity"]
+    assert not np.array_equal(base.fitted.probs, changed.fitted.probs)
+
+
+def test_without_recycling_no_noisy_sample_is_used(go):
+    assert [go(recycle=on).record["history"][-1]["recycled_count"] > 0 for on in (True, False)] == [True, False]
+
+
+def test_a_domain_read_from_disk_gives_the_same_result(go, monkeypatch):
+    resident = go(mode="finetune").fitted.probs
+    monkeypatch.setattr(problem, "RESIDENT_BYTES", 0)
+    assert np.array_equal(resident, go(mode="finetune").fitted.probs)
+
+
+def test_cached_images_are_not_decoded_again_unless_they_change(go, office_home, tmp_path, monkeypatch):
+    first, decoded, decode = go(), [], ImageSet.decode
+    monkeypatch.setattr(ImageSet, "decode", lambda self, i, side: decoded.append(self.names[i]) or decode(self, i, side))
+    file = shutil.copytree(office_home, tmp_path / "office_home") / "Clipart/Pen/00000.jpg"
+    monkeypatch.setenv("RSLR_DATA", str(tmp_path))
+    assert go().record["identity"] == first.record["identity"] and not decoded
+    file.write_bytes((office_home / "Product/Mug/00000.jpg").read_bytes() + b"\0")
+    assert go().record["identity"] != first.record["identity"] and decoded == ["Pen/00000.jpg"]
+
+
+def test_other_weights_are_another_run_with_other_features(go, tiny_backbone, tmp_path):
+    other = tmp_path / "test_resnet.safetensors"
+    save_file({name: value * 2 for name, value in load_file(tiny_backbone["backbone"]).items()}, other)
+    first, second = go(), go(backbone=other)
+    assert first.record["config"] == second.record["config"] and first.record["identity"] != second.record["identity"]
+    assert not np.array_equal(first.fitted.probs, second.fitted.probs)
+
+
+def test_finetuning_resnet50_moves_its_first_layer(go, tmp_path):
+    weights = timm.create_model("resnet50").state_dict()
+    torch.save(weights, tmp_path / "weights.pth")
+    result = go(backbone="resnet50", weights=tmp_path / "weights.pth", mode="finetune", source_size=8, epochs=1)
+    trained = load_file(result.folder / "model/weights.safetensors")["extractor.model.conv1.weight"]
+    assert not torch.equal(trained, weights["conv1.weight"])
+    assert torch.cosine_similarity(trained.flatten(), weights["conv1.weight"].flatten(), dim=0) > 0.2
+
+
+@pytest.mark.parametrize(("task", "backbone"), [("S2M", None), ("M2S", "ganin_cnn")])
+def test_syn_digits_end_to_end(syn_digits, task, backbone):
+    result = run(Config(task=task, backbone=backbone, warmup_epochs=1, epochs=1, device="cpu"), progress=False)
+    assert result.record["images"] == {"source": 60, "target": 60, "test": 30}
+    assert np.bincount(result.benchmark.truth.test).tolist() == [3] * 10 and result.record["mode"] == "finetune"
+
+
+def test_an_earlier_result_in_the_same_folder_is_kept(go):
+    first, second = go(out="out"), go(out="out", seed=1)
+    (earlier,) = Path("out/earlier").glob("*/record.json")
+    assert json.loads(earlier.read_text()) == first.record
+    assert json.loads(Path("out/record.json").read_text()) == second.record
+
+
+def test_weights_are_never_random(tiny_backbone, tmp_path, monkeypatch):
+    def offline(*args, **kwargs):
+        raise OSError("no network")
+
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", offline)
+    with pytest.raises(InputError, match=r"(?s)no network.*give its path"):
+        load_backbone("test_resnet.r160_in1k", 32)
+    with pytest.raises(InputError, match="does not hold weights for resnet18"):
+        load_backbone("resnet18", 32, tiny_backbone["backbone"])
+    with pytest.raises(InputError, match="Unknown backbone"):
+        load_backbone("resnet51", 32)
+
+
+def test_a_missing_device_or_unwritable_folder_is_refused_first():
+    with pytest.raises(InputError, match="not available"):
+        prepare(Config(task="D2A", device="cuda:99"))
+    Path("file").touch()
+    with pytest.raises(InputError, match="Cannot write"):
+        run(Config(task="D2A", out="file/out"))
