@@ -9,6 +9,7 @@ __all__ = ['to_square', 'UnreadableImages', 'ImageSet', 'from_files', 'from_arra
 import hashlib
 import io
 import os
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,12 +25,22 @@ from .progress import SILENT, Progress
 from .storage import digest, file_digest
 
 # %% ../nbs/engine/10_images.ipynb #c04
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
+    levels = np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
+    # A TIFF of 32 bits has no fixed white, so it gets the first usual one that holds its levels.
+    usual = (1, 255, 65535) if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF") else (65535,)
+    peak = float(levels.max())
+    white = next((white for white in usual if peak < 2 * white), peak)
+    return Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+
+
 def _as_displayed(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    with suppress(SyntaxError, struct.error):  # a viewer shows a picture whose EXIF block is broken
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
-        white = 1 if image.mode == "F" else 65535
-        return Image.fromarray((np.asarray(image) * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        return _to_eight_bits(image)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
@@ -113,7 +124,7 @@ def _try_decode(images: ImageSet, i: int, side: int) -> np.ndarray | str:
         return "empty, or not in a format that Pillow reads"
     except Image.DecompressionBombError:
         return "larger than the limit of 178 megapixels"
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, TypeError, struct.error) as error:
         return str(error)
 
 
