@@ -58,6 +58,7 @@ LAYERS: dict[str, tuple[str, tuple[str, ...]]] = {
     "Identity": ("torch.nn", ()),
     "Standardise": ("rslr.networks", ()),
     "Pretrained": ("rslr.backbones", ("architecture", "size")),
+    "PlusHead": ("rslr.plus.method", ("layout",)),
 }
 
 
