@@ -145,7 +145,7 @@ class Sweep:
             raise TrainingError("\n".join(["Not every cell has a record. The same command retries the rest.", *lines]))
 
 
-def _follow(outcomes: Iterator[Outcome], steps: Sequence[Step], progress: Progress) -> Sweep:
+def _follow(outcomes: Iterator[Outcome], steps: Sequence[Step], progress: Progress, *, live: bool) -> Sweep:
     result, started, causes = Sweep(), time.monotonic(), set()
     expected, spent = {step.job.name: step.seconds for step in steps if step.to_run}, 0.0
     for outcome in outcomes:
@@ -156,7 +156,7 @@ def _follow(outcomes: Iterator[Outcome], steps: Sequence[Step], progress: Progre
         causes.add(outcome.detail)
         spent += 0 if outcome.status == "failed" else seconds
         pace = (time.monotonic() - started + 60) / (spent + 60)  # the minute keeps start-up from dominating
-        left = f", about {duration(pace * sum(expected.values()))} left" if expected else ""
+        left = f", about {duration(pace * sum(expected.values()))} left" if expected and live else ""
         progress.say(f"[{len(result.outcomes)}/{len(steps)}{left}] {outcome.name} {outcome.status} {outcome.detail}")
     progress.say(f"Finished in {duration(time.monotonic() - started)}: {result}.")
     return result
@@ -211,4 +211,4 @@ def sweep(
     else:
         watched = progress.stream is not None and progress.stream.isatty()
         outcomes = run_here(jobs, records, devices[0], progress if watched else SILENT)
-    return _follow(outcomes, steps, progress)
+    return _follow(outcomes, steps, progress, live=not slurm)
