@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import nn
 
 from .backbones import Backbone, portable_state
@@ -96,7 +96,8 @@ class Model:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True)
-        save_file(portable_state(self.predictor), folder / "weights.safetensors")
+        # safetensors' own save_file makes a file that only its owner can read.
+        (folder / "weights.safetensors").write_bytes(save(portable_state(self.predictor)))
         if self.frozen_backbone:
             shutil.copyfile(self.frozen_backbone.file, folder / "backbone.safetensors")
         about = {
