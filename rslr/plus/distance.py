@@ -22,7 +22,9 @@ def has_gap(z_s: np.ndarray, labels: np.ndarray, z_t: np.ndarray) -> bool:
     observed = np.mean(nearest(z_t, z_t, 2)[1][:, -1] > cosines[:, 0] + 1e-6)
     guesses = labels[match[:, 0]]
     in_target, in_source = np.bincount(guesses)[guesses] - 1, np.bincount(labels)[guesses]
-    return bool(observed > np.mean(in_target / (in_target + in_source)) + 0.1 + size**-0.5)
+    # A distant target may be nearest to a single class, which must not explain its gap away.
+    expected = min(np.mean(in_target / (in_target + in_source)), 0.7)
+    return bool(observed > expected + 0.1 + size**-0.5)
 
 # %% ../../nbs/plus/10_distance.ipynb #c09
 def find_strangers(z_s: np.ndarray, z_t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -60,17 +60,11 @@ def embed(
 
 # %% ../../nbs/plus/03_embedding.ipynb #c13
 def domain_offset(source: np.ndarray, posteriors: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The translation (r,) that best lays the projected `target` over the class means of the projected `source`."""
+    """The translation (r,) that lays the projected `target` over the class means of the projected `source`."""
     means = as_shares(posteriors.T) @ source
-    target = target[evenly(len(target), 5000)]
-    affinity = target @ means.T - (means**2).sum(axis=1) / 2
-
-    def settle(offset: np.ndarray) -> tuple[float, np.ndarray]:
-        for _ in range(5):
-            residuals = target - means[(affinity - means @ offset).argmax(axis=1)]
-            offset = residuals.sum(axis=0) / (len(target) + 5)  # a handful of rows cannot show an offset
-        return float(residuals.var(axis=0).sum()), offset
-
-    stay_error, stay = settle(np.zeros_like(target[0]))
-    move_error, move = settle(target.mean(axis=0) - source.mean(axis=0))
-    return move if move_error < 0.99 * stay_error else stay
+    middle = means.mean(axis=0)
+    means, target = means - middle, target[evenly(len(target), 5000)] - middle
+    centred = target - target.mean(axis=0)
+    assigned = means[(centred @ means.T).argmax(axis=1)]
+    closeness = np.clip(np.vdot(assigned, centred) / (len(target) * assigned.var(axis=0).sum() + 1e-9), 0, 1)
+    return (target - closeness * assigned).sum(axis=0) / (len(target) + 5)  # a handful of rows cannot show an offset

@@ -113,11 +113,15 @@ def _label_issues(votes: np.ndarray, posteriors: np.ndarray, trusted: np.ndarray
     return scores * judged, judged & (leading[np.arange(len(votes)), posteriors.argmax(axis=1)] < 1)
 
 # %% ../../nbs/plus/11_model.ipynb #c12
+def _differs(z_s: np.ndarray, posteriors: np.ndarray, z_t: np.ndarray, settings: PlusSettings) -> bool:
+    return len(z_t) > 0 and (not settings.detect_gap or has_gap(z_s, posteriors.argmax(axis=1), z_t))
+
+
 def _fit_head(
     arrays: Arrays, z_s: np.ndarray, posteriors: np.ndarray, z_t: np.ndarray, settings: PlusSettings
 ) -> Arrays:
     """The arrays that turn embedded rows into logits. `z_t` is empty if there is no target."""
-    if len(z_t) and (not settings.detect_gap or has_gap(z_s, posteriors.argmax(axis=1), z_t)):
+    if _differs(z_s, posteriors, z_t, settings):
         return fit_adapted(arrays, z_s, posteriors, z_t, settings)
     coefficients, bias = fit_plain(expand(arrays, z_s), posteriors), np.zeros_like(posteriors[0])
     if len(z_t) and settings.estimate_proportions:
@@ -134,7 +138,7 @@ def _fit_arrays(
     z_s = embed(arrays, x_s, domain="source")
     arrays |= fit_basis(z_s)
     judgement = judge(z_s, expand(arrays, z_s), votes, trusted, settings)
-    if len(x_t) and settings.align_domains:
+    if settings.align_domains and _differs(z_s, judgement.posteriors, embed(arrays, x_t), settings):
         arrays["offset"] = domain_offset(project(arrays, x_s), judgement.posteriors, project(arrays, x_t))
     arrays |= _fit_head(arrays, z_s, judgement.posteriors, embed(arrays, x_t), settings)
     return arrays, judgement
@@ -186,7 +190,7 @@ def fit_plus(
         noise_rate=max(0.0, float(1 - (posteriors * votes).sum(dtype=np.float64) / votes.sum(dtype=np.float64))),
         transitions=transitions,
         signal=judgement.signal,
-        adapted="anchors" in arrays,
+        adapted="anchors" in arrays or bool(arrays["offset"].any()),
         target_probs=target_probs,
         target_proportions=proportions,
         novelty_scores=novelty_scores,

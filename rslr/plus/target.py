@@ -67,7 +67,8 @@ def fit_adapted(
         labels = logits.argmax(axis=1)
         outputs[n_source:], weights[n_source:] = one_hot(labels, n_classes), 0
         weights[n_source + select_confident(logits, gamma=gamma_at(step, start=0.5, step=0.125, limit=1))] = 1
-    scale = cooling(logits, float(np.mean(labels == first_labels))) if settings.calibrate else 1.0
+    error = min(np.mean(labels != first_labels), 4 * np.mean(labels != own_scores.argmax(axis=1)))
+    scale = cooling(logits, 1 - float(error)) if settings.calibrate else 1.0
     kept = evenly(len(z_t), max(10_000, 20 * n_classes))
     return {
         "coefficients": scale * sharpness * coefficients,
