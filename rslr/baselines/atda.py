@@ -12,13 +12,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim.swa_utils import update_bn
 
 from .catalogue import ATDASettings
 from .learner import Learner
 from ..method import LNets
 from ..networks import Predictor
 from ..problem import Problem, infer
-from ..training import Trainer
+from ..training import Trainer, batches
 
 # %% ../../nbs/baselines/11_atda.ipynb #c04
 def agreed_labels(logits: Tensor, threshold: float) -> Tensor:
@@ -38,6 +39,7 @@ Reduce = Callable[[Tensor], Tensor]  # the losses (heads, n) of a batch to one n
 def _pseudo_label(labellers: LNets, problem: Problem, progress: float, threshold: float) -> Tensor:
     size = min(max(round(1.5 * progress * len(problem.target)), 5000), 40_000)
     pool = torch.randperm(len(problem.target))[:size].to(problem.device)
+    update_bn((problem.target.view(idx, "plain") for idx in batches(pool, 64, 8)), labellers)
     labels = agreed_labels(infer(labellers, problem.target, idx=pool), threshold)
     return torch.full_like(problem.target_idx, -1).index_copy(0, pool, labels)
 

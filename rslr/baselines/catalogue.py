@@ -86,16 +86,22 @@ def _baseline(
     return Method(name, fit, settings, defaults=defaults, told_noise_rate=told_noise_rate)
 
 
+_SLOW = {"lr_extractor": 0.003, "lr_head": 0.003}
+_FAST = {"lr_extractor": 0.05, "lr_head": 0.05}
+_TRI_FROZEN = _SLOW | {"confidence_threshold": 0.5}
+_TRI_DIGITS = _FAST | {"confidence_threshold": 0.4, "burn_in": 0.4}
+_TCL_DIGITS = _FAST | {"transfer_weight": 0.3, "entropy_weight": 0.0, "burn_in": 0.5}
+
 BASELINES = (
-    _baseline("dan", TransferSettings),
-    _baseline("rtn", RTNSettings),
-    _baseline("dann", TransferSettings),
+    _baseline("dan", TransferSettings, frozen=_SLOW | {"transfer_weight": 3.0}, digits=_FAST),
+    _baseline("rtn", RTNSettings, frozen=_SLOW),
+    _baseline("dann", TransferSettings, digits=_FAST | {"transfer_weight": 0.3}),
     _baseline("adda", ADDASettings),
-    _baseline("mdd", MDDSettings),
-    _baseline("mentornet", MentorNetSettings, told_noise_rate=True),
-    _baseline("atda", ATDASettings),
-    _baseline("tcl", TCLSettings),
-    _baseline("butterfly", ButterflySettings),
-    _baseline("gearnet", GearNetSettings),
+    _baseline("mdd", MDDSettings, frozen=_SLOW),
+    _baseline("mentornet", MentorNetSettings, frozen=_SLOW | {"burn_in": 0.08}, told_noise_rate=True),
+    _baseline("atda", ATDASettings, frozen=_TRI_FROZEN, digits=_TRI_DIGITS),
+    _baseline("tcl", TCLSettings, frozen={"entropy_weight": 0.3}, digits=_TCL_DIGITS),
+    _baseline("butterfly", ButterflySettings, frozen=_TRI_FROZEN, digits=_TRI_DIGITS),
+    _baseline("gearnet", GearNetSettings, digits=_TCL_DIGITS),
     _baseline("rda", RDASettings, told_noise_rate=True),
 )
