@@ -55,6 +55,7 @@ class TCLSettings(RTNSettings):
 
 @dataclass(frozen=True)
 class GearNetSettings(TCLSettings):
+    burn_in: float = setting(0.5, "Share of each round in which every sample counts", low=0, high=1)
     round_trips: int = setting(1, "Pairs of a backward and a forward round after the first round", low=1)
     consistency_weight: float = setting(0.1, "Weight of the divergence from the previous round", low=0)
 
