@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +31,14 @@ _LONGEST_PART = 90  # Windows allows a whole path 260 characters
 def _file_safe(text: str) -> str:
     safe = re.sub(r"[^\w.=-]", "_", text, flags=re.ASCII)[:_LONGEST_PART]
     return safe if safe == text else f"{safe}-{digest(text)[:6]}"
+
+
+@cache
+def _departures(**settings: Any) -> str:
+    defaults = Config(**{name: settings[name] for name in _IN_EVERY_NAME}).as_dict()
+    return "".join(
+        f"-{name}={value}" for name, value in Config(**settings).as_dict().items() if value != defaults[name]
+    )
 
 
 @dataclass(frozen=True)
@@ -55,12 +63,12 @@ class Cell:
 
     @cached_property
     def name(self) -> str:
-        common = {name: self.settings[name] for name in _IN_EVERY_NAME}
-        task, method, noise, noise_type, mode, seed = common.values()
+        task, method, noise, noise_type, mode, seed = (self.settings[name] for name in _IN_EVERY_NAME)
         changes = ""
-        if len(self.settings) > len(common):
-            defaults, values = Config(**common).as_dict(), self.config.as_dict()
-            changes = "".join(f"-{name}={value}" for name, value in values.items() if value != defaults[name])
+        if len(self.settings) > len(_IN_EVERY_NAME):
+            # The seed is the default of noise_seed and of nothing else, so seeds mostly share the answer.
+            settings = {**self.settings, "seed": seed if "noise_seed" in self.settings else 0}
+            changes = _departures(**{name: str(value) for name, value in settings.items()})
         stem = f"{task}-{_file_safe(method)}-{noise_type}{noise:g}-{mode}{_file_safe(changes)}-seed{seed}"
         return f"{TASKS[task].dataset}/{stem}"
 
@@ -110,7 +118,8 @@ class Records:
         return self.results / "records" / f"{job.name}.json"
 
     def read(self, job: Job) -> Record | None:
-        return read_record(self.path(job)) if self.path(job).exists() else None
+        path = self.path(job)
+        return read_record(path) if path.exists() else None
 
     def current(self, job: Job) -> Record | None:
         """The record of `job`, unless it is missing or stale."""

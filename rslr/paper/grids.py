@@ -181,6 +181,6 @@ def select(
     if not chosen:
         raise InputError("No study has these methods on these tasks.")
     for name in overrides:
-        used = {grid.method(row) for study in chosen for grid in study.grids for row in grid.rows}
+        used = {grid.method(row) for grid in grids for row in grid.rows} | set(method_names)
         check_choice("override", name, sorted({setting for method in used for setting in settings_of(method)}))
     return chosen
