@@ -277,7 +277,7 @@ def verdict(claim: Claim, readers: dict[str, Reader]) -> tuple[str, str]:
         if any(t.gap is not None for t in tests)
     }
     if not runs:
-        return "not tested", "No runs."
+        return "not tested", "The runs to compare are missing."
     words = {1: "agree", -1: "disagree", 0: "are inconclusive"}
     leanings = [f"{name} {words[overall(tests, claim.exceptions)]}" for name, tests in runs.items()]
     evidence = [f"{name.capitalize()}: " * (len(runs) > 1) + _evidence(tests) for name, tests in runs.items()]
