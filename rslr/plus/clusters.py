@@ -35,9 +35,10 @@ def spread_centres(z: np.ndarray, n_centres: int, rng: np.random.Generator) -> n
     return z[chosen]
 
 # %% ../../nbs/plus/06_clusters.ipynb #c10
-def cluster_vote(z: np.ndarray, average: sparse.csr_array, votes: np.ndarray, *, repeats: int = 8) -> np.ndarray:
-    """For each of the unit rows `z`, the share (K,) of `repeats` clusterings that name it each class."""
+def cluster_vote(z: np.ndarray, average: sparse.csr_array, votes: np.ndarray) -> np.ndarray:
+    """For each of the unit rows `z`, the share (K,) of several clusterings that name it each class."""
     n_classes, rng = votes.shape[1], np.random.default_rng(0)
+    repeats = int(np.clip(1000 // n_classes, 2, 8))  # a run costs K², so many classes get fewer
     sample = evenly(len(z), max(5000, 10 * n_classes))
     smooth = unit_rows(diffuse(average, np.hstack([z, 2 * as_shares(votes)]), smoothing=0.95, steps=15))
     smooth = unit_rows(smooth @ principal_axes(smooth[sample], int(np.clip(n_classes, 3, 128)))[1])
