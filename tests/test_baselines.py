@@ -1,0 +1,141 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from rslr import training
+from rslr.baselines.catalogue import BASELINES
+from rslr.config import Config
+from rslr.errors import Collapsed
+from rslr.methods import SOURCE_ONLY, find_method
+from rslr.models import Model
+from rslr.networks import BOTTLENECK_WIDTH, bottleneck
+from rslr.problem import FeatureDomain, Problem, infer
+from rslr.runs import run
+from rslr.training import Trainer
+
+every_baseline = pytest.mark.parametrize("name", [method.name for method in BASELINES])
+TRUE_LABELS = torch.arange(160) % 4
+
+
+def blobs(*, noise=0.0, shift=0.0):
+    """Four classes in 64 dimensions, enough to memorise wrong labels. The target is moved towards one class."""
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(4, 64))
+    source, target = (
+        FeatureDomain([values.astype(np.float32)], torch.device("cpu"), dropout=0)
+        for values in (centres[TRUE_LABELS] + rng.normal(size=(160, 64)) + by * centres[0] for by in (0, shift))
+    )
+    offsets = torch.as_tensor(rng.integers(1, 4, 160) * (rng.permutation(160) < noise * 160))
+    labels = (TRUE_LABELS + offsets) % 4
+    return Problem(source, labels, target, 4, lambda: bottleneck(64), BOTTLENECK_WIDTH, noise_rate=noise, damage_rate=0)
+
+
+def fit(name, problem, trainer=None, **settings):
+    method = find_method(name)
+    if name in ("atda", "butterfly"):  # so that a short run has pseudo-labels
+        settings = {"confidence_threshold": 0} | settings
+    return method.load()(problem, method.settings(**settings), trainer or Trainer())
+
+
+def accuracy(predictor, problem):
+    return (infer(predictor, problem.target).argmax(1) == TRUE_LABELS).float().mean().item()
+
+
+@pytest.mark.parametrize("name", [method.name for method in BASELINES if method.name != "mentornet"])
+def test_adaptation_beats_source_only_under_a_shift(name):
+    problem, budget = blobs(shift=1.2), {"epochs": 5, "steps_per_epoch": 24}
+    adapted, reference = (accuracy(fit(method, problem, **budget), problem) for method in (name, "source_only"))
+    assert adapted > reference + 0.1
+
+
+@pytest.mark.parametrize("name", ["mentornet", "tcl", "butterfly", "gearnet", "rda"])
+def test_robust_methods_beat_source_only_under_noise(name):
+    problem, budget = blobs(noise=0.4), {"epochs": 5, "steps_per_epoch": 30}
+    robust, reference = (accuracy(fit(method, problem, **budget), problem) for method in (name, "source_only"))
+    assert robust > reference + 0.05
+
+
+@every_baseline
+@pytest.mark.parametrize("epochs, steps_per_epoch", [(1, 1), (3, 4)])
+def test_takes_exactly_the_budget(name, epochs, steps_per_epoch):
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        fit(name, blobs(), epochs=epochs, steps_per_epoch=steps_per_epoch)
+    assert len(steps) == epochs * steps_per_epoch
+
+
+@every_baseline
+@pytest.mark.parametrize("task, mode", [("A2W", "frozen"), ("A2W", "finetune"), ("M2S", "auto"), ("demo", "auto")])
+def test_has_the_budget_of_source_only(name, task, mode):
+    ours, reference = (Config(task=task, mode=mode, method=method).settings for method in (name, SOURCE_ONLY.name))
+    for field in ("epochs", "steps_per_epoch", "batch_size"):
+        assert getattr(ours, field) == getattr(reference, field)
+
+
+class Interrupted(Trainer):
+    """Stops after the first epoch that it has to train."""
+
+    trained = False
+
+    def phase(self, *arguments, **options):
+        if self.trained:
+            raise InterruptedError
+        self.trained = True
+        super().phase(*arguments, **options)
+
+
+@every_baseline
+def test_resumes_exactly_after_every_epoch(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    problem, budget = replace(blobs(noise=0.2), damage_rate=0.2), {"epochs": 6, "steps_per_epoch": 2}
+    whole = Trainer(monitor=problem.target)
+    expected = fit(name, problem, whole, **budget)
+    for _ in whole.journal[1:]:
+        with pytest.raises(InterruptedError):
+            fit(name, problem, Interrupted(monitor=problem.target, checkpoints=tmp_path), **budget)
+    last = Interrupted(monitor=problem.target, checkpoints=tmp_path)
+    torch.testing.assert_close(fit(name, problem, last, **budget).state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert [entry["total_loss"] for entry in last.journal] == [entry["total_loss"] for entry in whole.journal]
+
+
+def check_saved_model(**settings):
+    result = run(Config(epochs=2, steps_per_epoch=2, batch_size=8, **settings), progress=False)
+    probs = Model.load(result.folder / "model").predict_proba(result.benchmark.test)
+    np.testing.assert_allclose(probs, result.fitted.probs, atol=1e-4)
+
+
+@every_baseline
+@pytest.mark.parametrize("mode", ["frozen", "finetune"])
+def test_saved_photo_model_predicts_the_same(name, mode, office_home, tiny_backbone):
+    check_saved_model(task="Ar2Cl", method=name, mode=mode, noise_type="mixed", **tiny_backbone)
+
+
+@every_baseline
+def test_saved_digit_model_predicts_the_same(name, syn_digits):
+    check_saved_model(task="S2M", method=name, device="cpu")
+
+
+@pytest.mark.parametrize("name", ["atda", "butterfly"])
+def test_tri_training_falls_back_on_the_source_without_pseudo_labels(name):
+    problem, trainer = blobs(), Trainer()
+    predictor = fit(name, problem, trainer, epochs=2, steps_per_epoch=15, confidence_threshold=1)
+    assert (trainer.journal[-1]["target"] == -1).all()
+    assert accuracy(predictor, problem) > 0.9
+
+
+def test_rda_keeps_mostly_right_labels():
+    trainer = Trainer()
+    fit("rda", blobs(noise=0.4), trainer, epochs=2, steps_per_epoch=25, filter_share=0.8)
+    kept = trainer.journal[-1]["clean"]
+    assert 0.48 < (kept >= 0).float().mean() <= 0.52
+    assert (kept == TRUE_LABELS).sum() / (kept >= 0).sum() > 0.9
+
+
+def test_rda_collapses_before_training_when_its_filter_keeps_nothing():
+    trainer = Trainer()
+    with pytest.raises(Collapsed, match="keeps none of the 160"):
+        fit("rda", replace(blobs(), noise_rate=0.82), trainer)
+    assert not trainer.journal
