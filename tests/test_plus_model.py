@@ -12,6 +12,7 @@ from rslr.errors import InputError
 from rslr.plus import graphs
 from rslr.plus.embedding import embed
 from rslr.plus.model import fit_plus, predict_proba
+from rslr.plus.proportions import label_shift_bias
 from rslr.plus.rows import one_hot, toy_domains, unit_rows
 from rslr.plus.settings import PlusSettings
 
@@ -203,3 +204,9 @@ def test_bad_input_names_its_cause(change, message):
     good = {"x_s": np.eye(4, 2), "votes": one_hot(np.array([0, 1, 1, -1]), 2)}
     with pytest.raises(InputError, match=message):
         fit_plus(**good | change)
+
+
+def test_a_class_that_the_source_barely_has_cannot_swallow_the_target():
+    probs = np.tile([[0.9, 0.099, 0.001], [0.099, 0.9, 0.001]], (200, 1))
+    bias = label_shift_bias(probs, np.array([0.5, 0.5, 0.0]))
+    assert (np.log(probs) + bias).argmax(axis=1).tolist() == [0, 1] * 200

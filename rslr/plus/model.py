@@ -113,15 +113,17 @@ def _label_issues(votes: np.ndarray, posteriors: np.ndarray, trusted: np.ndarray
     return scores * judged, judged & (leading[np.arange(len(votes)), posteriors.argmax(axis=1)] < 1)
 
 # %% ../../nbs/plus/11_model.ipynb #c12
-def _differs(z_s: np.ndarray, posteriors: np.ndarray, z_t: np.ndarray, settings: PlusSettings) -> bool:
-    return len(z_t) > 0 and (not settings.detect_gap or has_gap(z_s, posteriors.argmax(axis=1), z_t))
+def _worth_adapting(z_s: np.ndarray, posteriors: np.ndarray, z_t: np.ndarray, settings: PlusSettings) -> bool:
+    """Whether the target has something to teach: it lies elsewhere, or outnumbers a source of small classes."""
+    scarce = len(z_s) < min(20 * posteriors.shape[1], len(z_t))
+    return len(z_t) > 0 and (scarce or not settings.detect_gap or has_gap(z_s, posteriors.argmax(axis=1), z_t))
 
 
 def _fit_head(
     arrays: Arrays, z_s: np.ndarray, posteriors: np.ndarray, z_t: np.ndarray, settings: PlusSettings
 ) -> Arrays:
     """The arrays that turn embedded rows into logits. `z_t` is empty if there is no target."""
-    if _differs(z_s, posteriors, z_t, settings):
+    if _worth_adapting(z_s, posteriors, z_t, settings):
         return fit_adapted(arrays, z_s, posteriors, z_t, settings)
     coefficients, bias = fit_plain(expand(arrays, z_s), posteriors), np.zeros_like(posteriors[0])
     if len(z_t) and settings.estimate_proportions:
@@ -138,7 +140,7 @@ def _fit_arrays(
     z_s = embed(arrays, x_s, domain="source")
     arrays |= fit_basis(z_s)
     judgement = judge(z_s, expand(arrays, z_s), votes, trusted, settings)
-    if settings.align_domains and _differs(z_s, judgement.posteriors, embed(arrays, x_t), settings):
+    if settings.align_domains and _worth_adapting(z_s, judgement.posteriors, embed(arrays, x_t), settings):
         arrays["offset"] = domain_offset(project(arrays, x_s), judgement.posteriors, project(arrays, x_t))
     arrays |= _fit_head(arrays, z_s, judgement.posteriors, embed(arrays, x_t), settings)
     return arrays, judgement

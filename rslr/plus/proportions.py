@@ -41,4 +41,5 @@ def label_shift_bias(probs: np.ndarray, source_proportions: np.ndarray) -> np.nd
         counts = ratios * ((1 / (probs @ ratios)) @ probs)
         # Ten imagined rows in the source's proportions keep a tiny target from ruling a class out.
         ratios = (counts / source_proportions + 10) / (len(probs) + 10)
+        ratios = np.minimum(ratios, 10)  # a class that the source barely has could otherwise swallow the target
     return np.log(ratios)
