@@ -18,7 +18,7 @@ import typer
 from .config import Config
 from .errors import InputError, TrainingError
 from .options import ANY_SETTING, option, parse_settings
-from .paper.commands import reproduce
+from .paper.commands import reproduce, tables
 
 # %% ../nbs/engine/28_cli.ipynb #c04
 app = typer.Typer(
@@ -74,6 +74,7 @@ def notebooks(folder: Annotated[Path, typer.Argument(help="A folder that does no
 
 
 app.command(context_settings=ANY_SETTING)(reproduce)
+app.command()(tables)
 
 
 def main() -> None:

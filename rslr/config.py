@@ -20,7 +20,7 @@ from .tasks import DIGIT_NETWORKS, TASKS
 _DATASET_DEFAULTS: ByTags = {
     "photos": {"backbone": "resnet50.tv_in1k"},
     "own": {"backbone": "vit_small_patch14_dinov2.lvd142m"},
-    "digits": {"backbone": "digit_cnn", "source_size": 6000, "target_size": 6000},
+    "digits": {"backbone": "digit_cnn", "source_size": 4000, "target_size": 4000},
     "demo": {"backbone": "mini_cnn", "source_size": 4000, "target_size": 0},
 }
 

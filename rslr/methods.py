@@ -8,6 +8,7 @@ __all__ = ['ByTags', 'RSLR', 'BUDGET', 'SOURCE_ONLY', 'Method', 'matching', 'bui
 # %% ../nbs/engine/04_methods.ipynb #c02
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -42,6 +43,7 @@ def matching(by_tags: ByTags, tags: set[str]) -> dict[str, Any]:
     return {name: value for values in met for name, value in values.items()}
 
 # %% ../nbs/engine/04_methods.ipynb #c07
+_DIGIT_RATES = {"lr_extractor": 0.002, "lr_head": 0.02}
 _AUTHORS: ByTags = {
     "photos": {
         "lr_extractor": 0.001, "lr_head": 0.01, "schedule": "constant", "image_size": 256,
@@ -50,7 +52,7 @@ _AUTHORS: ByTags = {
     },
     "office31": {"warmup_epochs": 3, "epochs": 30},
     "digits": {
-        "lr_extractor": 0.002, "lr_head": 0.02, "schedule": "step", "source_size": 0, "target_size": 0,
+        "schedule": "step", "source_size": 0, "target_size": 0,
         "tau": 0.5, "warmup_epochs": 5, "epochs": 95,
         "nesterov": True, "weight_decay": 5e-4, "refine_labels": True,
     },
@@ -63,8 +65,15 @@ RSLR = Method(
     RSLRSettings,
     strong_views=True,
     defaults={
-        "digits": {"batch_size": 128, "gamma_start": 0.1, "warmup_epochs": 5, "epochs": 20},
-        "demo": {"batch_size": 64, "gamma_start": 0.4, "warmup_epochs": 4, "epochs": 10},
+        "digits": {"batch_size": 128, "gamma_start": 0.1, "warmup_epochs": 5, "epochs": 16} | _DIGIT_RATES,
+        "demo": {
+            "lr_extractor": 0.01,
+            "lr_head": 0.1,
+            "batch_size": 64,
+            "gamma_start": 0.4,
+            "warmup_epochs": 4,
+            "epochs": 10,
+        },
     },
     presets={"authors": _AUTHORS},
 )
@@ -77,10 +86,15 @@ BUDGET: ByTags = {
 SOURCE_ONLY = Method("source_only", "rslr.source_only:fit_source_only", defaults=BUDGET)
 
 # %% ../nbs/engine/04_methods.ipynb #c09
-_BUILT_IN: tuple[str, ...] = ("rslr.baselines.catalogue:BASELINES", "rslr.plus.peer_settings:PEERS")
+_BUILT_IN: tuple[str, ...] = (
+    "rslr.baselines.catalogue:BASELINES",
+    "rslr.plus.catalogue:METHODS",
+    "rslr.plus.peer_settings:PEERS",
+)
 _registered: dict[str, Method] = {}
 
 
+@cache
 def built_in_methods() -> dict[str, Method]:
     """The package's own methods, by name."""
     others = [method for name in _BUILT_IN for method in resolve_name(name)]

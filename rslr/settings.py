@@ -81,7 +81,7 @@ class DataSettings(Settings):
     weights: str | None = setting(None, "Local weights file for the backbone")
     image_size: int = setting(224, "Side of the backbone's input, in pixels", low=16, high=1024)
     views: int = setting(1, "Strong views cached per image when frozen", low=0, high=64)
-    feature_dropout: float = setting(0.25, "Fresh dropout on a cached strong view", low=0, high=0.95)
+    feature_dropout: float = setting(0.75, "Fresh dropout on a cached strong view", low=0, high=0.95)
 
 # %% ../nbs/engine/02_settings.ipynb #c09
 @dataclass(frozen=True)

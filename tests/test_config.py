@@ -37,11 +37,20 @@ def test_a_mistake_is_refused_with_the_fix(values, message):
         Config(**values)
 
 
-@pytest.mark.parametrize(("task", "batch_size", "gamma_start"), [("D2A", 32, 0.4), ("Ar2Cl", 32, 0.4), ("S2M", 128, 0.1)])
+@pytest.mark.parametrize(
+    ("task", "batch_size", "gamma_start"), [("D2A", 32, 0.4), ("Ar2Cl", 32, 0.4), ("S2M", 128, 0.1)]
+)
 def test_defaults_are_the_papers(task, batch_size, gamma_start):
     s = Config(task=task).settings
-    assert (s.lr_extractor, s.lr_head, s.momentum, s.weight_decay) == (0.01, 0.1, 0.9, 0.0004)
-    assert (s.batch_size, s.gamma_start, s.gamma_step, s.gamma_limit, s.tau) == (batch_size, gamma_start, 0.05, 0.8, 0.6)
+    assert (s.momentum, s.weight_decay) == (0.9, 0.0004)
+    assert (s.lr_extractor, s.lr_head) == ((0.002, 0.02) if task == "S2M" else (0.01, 0.1))  # a marked departure
+    assert (s.batch_size, s.gamma_start, s.gamma_step, s.gamma_limit, s.tau) == (
+        batch_size,
+        gamma_start,
+        0.05,
+        0.8,
+        0.6,
+    )
 
 
 def test_own_value_beats_the_preset_which_beats_the_default():

@@ -65,7 +65,9 @@ def test_spellings_of_a_domain_and_classes_by_name(tmp_path, monkeypatch, folder
     shutil.rmtree(write_domain(tmp_path / folder, per_class=2, seed=1) / "Bike")
     benchmark = load(task="Ar2Rw")
     assert benchmark.inputs.classes == list(COLOURS) and not benchmark.official
-    assert [benchmark.inputs.classes[k] for k in benchmark.truth.test] == [n.split("/")[0] for n in benchmark.test.names]
+    assert [benchmark.inputs.classes[k] for k in benchmark.truth.test] == [
+        n.split("/")[0] for n in benchmark.test.names
+    ]
 
 
 def test_label_shift(office_home):

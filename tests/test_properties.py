@@ -87,5 +87,7 @@ def test_each_image_gets_its_own_augmentation(rng):
 def test_digits_are_never_mirrored(rng):
     ramp = torch.arange(32, dtype=torch.uint8).expand(64, 3, 32, 32)
     draws = torch.tensor(rng.random((64, N_DRAWS), np.float32))
-    rising = [(v[:, 0, 0, 16] > v[:, 0, 0, 15]).sum() for v in (weak_view(ramp, draws, size=32, mirror=m) for m in (0, 1))]
+    rising = [
+        (v[:, 0, 0, 16] > v[:, 0, 0, 15]).sum() for v in (weak_view(ramp, draws, size=32, mirror=m) for m in (0, 1))
+    ]
     assert rising[0] == 64 and 16 < rising[1] < 48

@@ -98,7 +98,9 @@ def test_a_domain_read_from_disk_gives_the_same_result(go, monkeypatch):
 
 def test_cached_images_are_not_decoded_again_unless_they_change(go, office_home, tmp_path, monkeypatch):
     first, decoded, decode = go(), [], ImageSet.decode
-    monkeypatch.setattr(ImageSet, "decode", lambda self, i, side: decoded.append(self.names[i]) or decode(self, i, side))
+    monkeypatch.setattr(
+        ImageSet, "decode", lambda self, i, side: decoded.append(self.names[i]) or decode(self, i, side)
+    )
     file = shutil.copytree(office_home, tmp_path / "office_home") / "Clipart/Pen/00000.jpg"
     monkeypatch.setenv("RSLR_DATA", str(tmp_path))
     assert go().record["identity"] == first.record["identity"] and not decoded

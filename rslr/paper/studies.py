@@ -28,7 +28,7 @@ DIGIT_METHODS = ("source_only", "dan", "dann", "atda", "tcl", "butterfly", "rslr
 THREE_SEEDS = (0, 1, 2)
 
 # What makes the stand-in for Table 3 affordable on a CPU.
-STAND_IN_SETTINGS: Values = {"source_size": 2000, "target_size": 2000}
+STAND_IN_SETTINGS: Values = {"backbone": "mini_cnn", "source_size": 3000, "target_size": 3000}
 
 
 def _spelt(settings: Values) -> str:

@@ -14,15 +14,16 @@ from ..settings import Settings, setting
 # %% ../../nbs/plus/30_peer_settings.ipynb #c03
 @dataclass(frozen=True)
 class LogisticSettings(Settings):
-    """Logistic regression on features scaled to a mean length of one."""
+    """Logistic regression on features scaled to a mean distance of one from their centre."""
 
-    inverse_penalty: float = setting(10.0, "scikit-learn's C", low=1e-6)
+    inverse_penalty: float = setting(1.0, "scikit-learn's C", low=1e-6)
 
 
 @dataclass(frozen=True)
 class SkadaSettings(LogisticSettings):
-    adapter: str = setting("linear_ot", "How the source is mapped", choices=("linear_ot", "coral", "entropic_ot"))
-    ridge: float = setting(0.1, "Added to linear_ot's covariances, relative to the mean squared feature", low=0)
+    adapter: str = setting("entropic_ot", "How the source is mapped", choices=("linear_ot", "coral", "entropic_ot"))
+    entropy: float = setting(0.15, "Regularisation of entropic_ot", low=1e-4)
+    ridge: float = setting(1.0, "Added to linear_ot's covariances, relative to the mean squared feature", low=0)
 
 
 PEERS = (
