@@ -40,12 +40,13 @@ class Pretrained(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, architecture: str, size: int, model: nn.Module | None = None) -> None:
+    def __init__(self, architecture: str, size: int, model: Any = None) -> None:
         super().__init__()
         self.architecture, self.size = architecture, size
-        self.model: Any = _create(architecture, size) if model is None else model
+        self.model = model = _create(architecture, size) if model is None else model
+        statistics = model.pretrained_cfg
         for name in ("mean", "std"):
-            self.register_buffer(name, 255 * torch.tensor(self.model.pretrained_cfg[name]).view(-1, 1, 1))
+            self.register_buffer(name, 255 * torch.tensor(statistics[name]).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last))

@@ -18,6 +18,7 @@ import typer
 from .config import Config
 from .errors import InputError, TrainingError
 from .options import ANY_SETTING, option, parse_settings
+from .own.commands import adapt, predict
 from .paper.commands import reproduce, tables
 
 # %% ../nbs/engine/28_cli.ipynb #c04
@@ -75,6 +76,10 @@ def notebooks(folder: Annotated[Path, typer.Argument(help="A folder that does no
 
 app.command(context_settings=ANY_SETTING)(reproduce)
 app.command()(tables)
+
+
+app.command(context_settings=ANY_SETTING)(adapt)
+app.command()(predict)
 
 
 def main() -> None:

@@ -37,7 +37,8 @@ class Inputs:
     trusted_mask: np.ndarray | None = None  # labels that the user has confirmed
 
     def fingerprint(self) -> str:
-        labels = [None if a is None else a.tolist() for a in (self.noisy_labels, self.votes, self.trusted_mask)]
+        votes = None if self.votes is None else np.stack([*self.votes.nonzero(), self.votes[self.votes != 0]])
+        labels = [None if a is None else a.tolist() for a in (self.noisy_labels, votes, self.trusted_mask)]
         return digest(self.source.keys, self.target.keys, self.classes, labels)
 
 

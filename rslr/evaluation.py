@@ -42,7 +42,7 @@ def score_journal(journal: list[dict[str, Any]], truth: Truth) -> list[dict[str,
     """One row of plain numbers per epoch."""
     history = []
     for entry in journal:
-        row = {
+        row: dict[str, Any] = {
             name: round(value, 4) if isinstance(value, float) else value
             for name, value in entry.items()
             if isinstance(value, int | float | str)

@@ -69,7 +69,7 @@ def loss_histograms(result: Result) -> None:
     for ax, (epoch, entry) in zip(_panels(len(entries), 10, 3.2), entries, strict=True):
         losses = entry["scaled_losses"].numpy()
         parts = [losses[~wrong_mask], losses[wrong_mask]]
-        ax.hist(parts, edges, stacked=True, color=[BLUE, ORANGE], label=["right label", "wrong label"])
+        ax.hist(parts, edges.tolist(), stacked=True, color=[BLUE, ORANGE], label=["right label", "wrong label"])
         for (weight, mean, deviation), style, name in zip(
             entry["components"].numpy(), "-:", ("clean", "noisy"), strict=True
         ):
@@ -131,11 +131,12 @@ def feature_map(result: Result, per_domain: int = 500) -> None:
     features = np.concatenate([source.cpu().numpy(), fitted.features[test_idx]])
     reduced = PCA(min(50, *features.shape), random_state=0).fit_transform(features)
     points = TSNE(perplexity=min(30, len(features) / 4), max_iter=500, random_state=0).fit_transform(reduced)
+    (x, y), split = points.T, len(source_idx)
     by_domain, by_class = _panels(2, 10, 4.6)
-    by_domain.scatter(*points[: len(source_idx)].T, s=9, color=ORANGE, label="source", linewidths=0)
-    by_domain.scatter(*points[len(source_idx) :].T, s=9, color=BLUE, label="target", linewidths=0)
+    by_domain.scatter(x[:split], y[:split], s=9, color=ORANGE, label="source", linewidths=0)
+    by_domain.scatter(x[split:], y[split:], s=9, color=BLUE, label="target", linewidths=0)
     by_domain.legend(markerscale=2)
     labels = np.concatenate([truth.source[source_idx], truth.test[test_idx]])
-    by_class.scatter(*points.T, s=9, c=labels, cmap="tab10" if labels.max() < 10 else "nipy_spectral", linewidths=0)
+    by_class.scatter(x, y, s=9, c=labels, cmap="tab10" if labels.max() < 10 else "nipy_spectral", linewidths=0)
     for ax, title in ((by_domain, "by domain"), (by_class, "by true class")):
         ax.set(title=title, xticks=[], yticks=[], xlabel="t-SNE 1", ylabel="t-SNE 2")

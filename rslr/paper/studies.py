@@ -143,7 +143,7 @@ def figure6() -> Study:
 
 
 def figure7() -> Study:
-    base = {"views": 4, "source_size": 1000}
+    base = {"views": 4, "source_size": 700}
     rows = per_method("source_only") | {f"rslr, {name}": {"selector": name} for name in ("agreement", "confidence")}
     grid = _by_task("Final accuracy, symmetric noise 0.4", rows, ["A2W", "A2D"], **base)
     title, note = "Figure 7: accuracy of the selected pseudo-labels", f"Settings: {_spelt(base)}."
