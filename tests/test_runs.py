@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sklearn
 import timm
 import torch
 from safetensors.torch import load_file, save_file
@@ -158,3 +159,12 @@ def test_a_missing_device_or_unwritable_folder_is_refused_first():
     Path("file").touch()
     with pytest.raises(InputError, match="Cannot write"):
         run(Config(task="D2A", out="file/out"))
+
+
+@pytest.mark.parametrize("method", ["logistic", "cleanlab", "skada"])
+def test_the_usual_tools_learn_and_save_like_any_method(office_home, tiny_backbone, method):
+    settings_before = sklearn.get_config()
+    result = run(Config(task="Ar2Cl", method=method, noise=0, **tiny_backbone), progress=False)
+    assert result.accuracy > 70 and sklearn.get_config() == settings_before
+    probs = Model.load(result.folder / "model").predict_proba(result.benchmark.test)
+    assert probs == pytest.approx(result.fitted.probs, abs=1e-4)

@@ -8,7 +8,6 @@ __all__ = ['ramp', 'reverse_gradient', 'new_discriminator', 'domain_loss']
 # %% ../../nbs/baselines/03_adversary.ipynb #c02
 import math
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 

@@ -6,8 +6,8 @@
 __all__ = ['OFFICE31_TASKS', 'OFFICE_HOME_TASKS', 'OFFICE_METHODS', 'DIGIT_METHODS', 'THREE_SEEDS', 'STAND_IN_SETTINGS', 'RESNET',
            'DINO_SMALL', 'DINO_BASE', 'PAPER', 'FURTHER', 'EXTENSION', 'STUDIES', 'table3', 'table3_stand_in', 'table4',
            'table5', 'table6', 'table7', 'figure1', 'figure4', 'figure5', 'figure6', 'figure7', 'noise_rate',
-           'label_shift', 'mixed', 'sensitivity', 'plus', 'plus_shift', 'plus_ablation', 'plus_diagnostics',
-           'find_studies']
+           'label_shift', 'mixed', 'sensitivity', 'plus', 'plus_base', 'plus_shift', 'plus_ablation',
+           'plus_diagnostics', 'find_studies']
 
 # %% ../../nbs/paper/03_studies.ipynb #c02
 from collections.abc import Callable, Iterable, Sequence
@@ -202,10 +202,16 @@ def _on(backbone: str) -> Values:
 def plus() -> Study:
     every = _rates(0, 0.4, 0.6, 0.8) | _PAIR
     grids = [
-        Grid(f"{name}, mean of six tasks, by noise", _PLUS_ROWS, columns, OFFICE31_TASKS, _on(name), error_ratio=True)
-        for name, columns in {RESNET: every, DINO_SMALL: every, DINO_BASE: _rates(0.4, 0.8)}.items()
+        Grid(f"{name}, mean of six tasks, by noise", _PLUS_ROWS, every, OFFICE31_TASKS, _on(name), error_ratio=True)
+        for name in (RESNET, DINO_SMALL)
     ]
     return Study("plus", "RSLR+ and its peers on Office-31", grids, THREE_SEEDS, _PLUS_NOTE)
+
+
+def plus_base() -> Study:
+    title = f"{DINO_BASE}, mean of six tasks, by noise"
+    grid = Grid(title, _PLUS_ROWS, _rates(0.4, 0.8), OFFICE31_TASKS, _on(DINO_BASE), error_ratio=True)
+    return Study("plus_base", "RSLR+ on a larger backbone", [grid], THREE_SEEDS, _PLUS_NOTE)
 
 
 def plus_shift() -> Study:
@@ -251,7 +257,7 @@ def plus_diagnostics() -> Study:
 # %% ../../nbs/paper/03_studies.ipynb #c13
 PAPER = (table3, table3_stand_in, table4, table5, table6, table7, figure1, figure4, figure5, figure6, figure7)
 FURTHER = (noise_rate, label_shift, mixed, sensitivity)
-EXTENSION = (plus, plus_shift, plus_ablation, plus_diagnostics)
+EXTENSION = (plus, plus_base, plus_shift, plus_ablation, plus_diagnostics)
 STUDIES: dict[str, Callable[[], Study]] = {build.__name__: build for build in (*PAPER, *FURTHER, *EXTENSION)}
 
 

@@ -11,6 +11,7 @@ from types import ModuleType
 
 import numpy as np
 import torch
+from sklearn import config_context
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
@@ -23,7 +24,8 @@ from ..training import Trainer
 # %% ../../nbs/plus/31_peers.ipynb #c05
 def _library(name: str) -> ModuleType:
     try:
-        return import_module(name)
+        with config_context():  # importing skada changes scikit-learn's global settings
+            return import_module(name)
     except ImportError as error:
         raise InputError(f"This method needs {name.partition('.')[0]}. Run: pip install '.[peers]'") from error
 
