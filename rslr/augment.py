@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['N_DRAWS', 'GREY', 'COLOUR_OPERATIONS', 'GEOMETRY_OPERATIONS', 'centre_view', 'weak_view', 'strong_view']
 
-# %% ../nbs/03_augment.ipynb #c02
+# %% ../nbs/03_augment.ipynb #c03
 import math
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# %% ../nbs/03_augment.ipynb #c05
+# %% ../nbs/03_augment.ipynb #c06
 N_DRAWS = 10
 GREY = 127
 
@@ -41,7 +41,7 @@ def weak_view(images: Tensor, draws: Tensor, *, size: int, mirror: bool) -> Tens
     views = windows[torch.arange(len(images), device=images.device), :, top, left].contiguous()
     return torch.where(_beside(mirrored_mask, images).view(-1, 1, 1, 1), views.flip(3), views) if mirror else views
 
-# %% ../nbs/03_augment.ipynb #c08
+# %% ../nbs/03_augment.ipynb #c09
 def _luma(images: Tensor) -> Tensor:
     red, green, blue = images.split(1, dim=1)
     return (red * 0.299).add_(green, alpha=0.587).add_(blue, alpha=0.114)
@@ -96,7 +96,7 @@ COLOUR_OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sharpness": _blending_with(_smoothed),
 }
 
-# %% ../nbs/03_augment.ipynb #c12
+# %% ../nbs/03_augment.ipynb #c13
 GEOMETRY_OPERATIONS = ("rotate", "shear x", "shear y", "translate x", "translate y")
 
 
@@ -113,7 +113,7 @@ def _warp(images: Tensor, kinds: Tensor, strength: Tensor) -> Tensor:
     framed = F.pad(images, [1] * 4, value=GREY)
     return framed.flatten(2).gather(2, position.view(n, 1, -1).expand(-1, 3, -1)).view_as(images)
 
-# %% ../nbs/03_augment.ipynb #c15
+# %% ../nbs/03_augment.ipynb #c16
 def _random_operation(images: Tensor, choice: Tensor, strength: Tensor) -> Tensor:
     n_colour = len(COLOUR_OPERATIONS)
     kinds, order = (choice * (n_colour + len(GEOMETRY_OPERATIONS))).long().sort(stable=True)

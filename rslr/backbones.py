@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from .errors import InputError
 from .storage import atomic, cache_root, digest, file_digest
 
-# %% ../nbs/engine/19_backbones.ipynb #c04
+# %% ../nbs/engine/19_backbones.ipynb #c05
 def _create(architecture: str, size: int, **options: Any) -> Any:
     import timm  # slow to import, and a run on cached features never needs it
 
@@ -58,7 +58,7 @@ def portable_state(module: nn.Module) -> dict[str, Tensor]:
         name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in module.state_dict().items()
     }
 
-# %% ../nbs/engine/19_backbones.ipynb #c06
+# %% ../nbs/engine/19_backbones.ipynb #c07
 @dataclass(frozen=True)
 class Backbone:
     """Pretrained weights on disk."""

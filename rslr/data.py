@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inputs', 'Truth', 'Benchmark', 'load_benchmark']
 
-# %% ../nbs/02_data.ipynb #c02
+# %% ../nbs/02_data.ipynb #c03
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from .shift import long_tail
 from .storage import digest
 from .tasks import OWN, TASKS, Task
 
-# %% ../nbs/02_data.ipynb #c05
+# %% ../nbs/02_data.ipynb #c06
 @dataclass(frozen=True)
 class Inputs:
     """All that training may use. A benchmark and a user's own folders both become one of these."""
@@ -61,7 +61,7 @@ class Benchmark:
     def fingerprint(self) -> str:
         return digest(self.inputs.fingerprint(), self.test.keys, self.truth.test.tolist())
 
-# %% ../nbs/02_data.ipynb #c07
+# %% ../nbs/02_data.ipynb #c08
 @dataclass(frozen=True)
 class _Labelled:
     images: ImageSet
@@ -100,7 +100,7 @@ def _read_digits(task: Task, progress: Progress) -> tuple[list[_Labelled], list[
     )
     return splits, [str(digit) for digit in range(10)], official
 
-# %% ../nbs/02_data.ipynb #c09
+# %% ../nbs/02_data.ipynb #c10
 def _subset(idx: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     return idx[np.sort(rng.permutation(len(idx))[:size])] if size else idx
 

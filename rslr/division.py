@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Division', 'divide']
 
-# %% ../nbs/05_division.ipynb #c02
+# %% ../nbs/05_division.ipynb #c03
 from dataclasses import dataclass
 
 import numpy as np
 from sklearn.mixture import GaussianMixture
 
-# %% ../nbs/05_division.ipynb #c05
+# %% ../nbs/05_division.ipynb #c06
 @dataclass(frozen=True)
 class Division:
     """A fitted mixture. The clean component comes first."""

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['accuracy', 'class_mean_accuracy', 'calibration_error', 'detection_scores', 'score_journal', 'score']
 
-# %% ../nbs/11_evaluation.ipynb #c02
+# %% ../nbs/11_evaluation.ipynb #c03
 from typing import Any
 
 import numpy as np
 
 from .data import Truth
 
-# %% ../nbs/11_evaluation.ipynb #c03
+# %% ../nbs/11_evaluation.ipynb #c04
 def accuracy(predicted: np.ndarray, true_labels: np.ndarray) -> float:
     """Percent correct."""
     return round(100 * float(np.mean(predicted == true_labels)), 3)
@@ -23,7 +23,7 @@ def class_mean_accuracy(predicted: np.ndarray, true_labels: np.ndarray) -> float
     sizes, hits = np.bincount(true_labels), np.bincount(true_labels, predicted == true_labels)
     return round(100 * float(np.mean(hits[sizes > 0] / sizes[sizes > 0])), 3)
 
-# %% ../nbs/11_evaluation.ipynb #c06
+# %% ../nbs/11_evaluation.ipynb #c07
 def calibration_error(probs: np.ndarray, true_labels: np.ndarray) -> float:
     """The expected calibration error of `probs` (n, K), in percentage points."""
     confidence = probs.max(1)
@@ -37,7 +37,7 @@ def detection_scores(flagged_mask: np.ndarray, wrong_mask: np.ndarray) -> dict[s
     totals = {"precision": flagged, "recall": wrong, "f1": (flagged + wrong) / 2}
     return {name: round(found / total, 4) if total else None for name, total in totals.items()}
 
-# %% ../nbs/11_evaluation.ipynb #c09
+# %% ../nbs/11_evaluation.ipynb #c10
 def score_journal(journal: list[dict[str, Any]], truth: Truth) -> list[dict[str, Any]]:
     """One row of plain numbers per epoch."""
     history = []

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Proposals', 'propose_by_agreement', 'propose_by_confidence']
 
-# %% ../nbs/06_labelling.ipynb #c02
+# %% ../nbs/06_labelling.ipynb #c03
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
-# %% ../nbs/06_labelling.ipynb #c04
+# %% ../nbs/06_labelling.ipynb #c05
 @dataclass(frozen=True)
 class Proposals:
     """A pseudo-label for every sample, how sure it is, and whether it passed the test."""
@@ -28,7 +28,7 @@ def propose_by_agreement(weak_logits: Tensor, strong_logits: Tensor) -> Proposal
     confidence = (weak_top + strong_top) / 2
     return Proposals(labels.cpu().numpy(), confidence.cpu().numpy(), (labels == strong_labels).cpu().numpy())
 
-# %% ../nbs/06_labelling.ipynb #c06
+# %% ../nbs/06_labelling.ipynb #c07
 def propose_by_confidence(weak_logits: Tensor, *, threshold: float) -> Proposals:
     """FixMatch's test: the weak view's top probability reaches `threshold`."""
     confidence, labels = weak_logits.softmax(1).max(1)

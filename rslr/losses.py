@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['summed_cross_entropy', 'refined_targets', 'mean_entropy']
 
-# %% ../nbs/08_losses.ipynb #c02
+# %% ../nbs/08_losses.ipynb #c03
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# %% ../nbs/08_losses.ipynb #c05
+# %% ../nbs/08_losses.ipynb #c06
 def summed_cross_entropy(logits: Tensor, targets: Sequence[Tensor]) -> Tensor:
     """Split `logits` into one batch per entry of `targets`, and add the batches' mean cross-entropies."""
     batches = zip(logits.split([len(target) for target in targets]), targets, strict=True)
     return torch.stack([F.cross_entropy(batch, target) for batch, target in batches if len(target)]).sum()
 
-# %% ../nbs/08_losses.ipynb #c08
+# %% ../nbs/08_losses.ipynb #c09
 def refined_targets(labels: Tensor, probs: Tensor, clean_probs: Tensor, *, temperature: float = 0.5) -> Tensor:
     """Soft targets (n, K) from given `labels` (n,), own `probs` (n, K) and the clean probabilities w (n,)."""
     one_hot = torch.zeros_like(probs).scatter_(1, labels[:, None], 1)

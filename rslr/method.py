@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LNets', 'Stream', 'propose', 'selected_stream', 'Split', 'split_source', 'fit_rslr']
 
-# %% ../nbs/10_method.ipynb #c02
+# %% ../nbs/10_method.ipynb #c03
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,7 +22,7 @@ from .rebalancing import gamma_at, select
 from .settings import RSLRSettings
 from .training import Trainer, sgd
 
-# %% ../nbs/10_method.ipynb #c05
+# %% ../nbs/10_method.ipynb #c06
 class LNets(nn.Module):
     """G and the labelling heads. Gives logits (n, number of LNets, K)."""
 
@@ -48,7 +48,7 @@ class Stream:
         """The label of every sample in the stream, and -1 for the rest of the domain."""
         return torch.full_like(self.targets, -1).index_copy(0, self.idx, self.targets[self.idx]).short()
 
-# %% ../nbs/10_method.ipynb #c07
+# %% ../nbs/10_method.ipynb #c08
 def propose(lnets: LNets, domain: Domain, idx: Tensor, settings: RSLRSettings) -> Proposals:
     """The ensemble's pseudo-labels for `idx` of `domain`."""
     weak_logits = infer(lnets, domain, "weak", idx).sum(1)
@@ -67,7 +67,7 @@ def selected_stream(
     targets = idx.new_zeros(len(domain)).index_copy(0, idx, torch.as_tensor(proposals.labels, device=idx.device))
     return Stream(domain, idx[torch.as_tensor(chosen, device=idx.device)], targets, "strong")
 
-# %% ../nbs/10_method.ipynb #c09
+# %% ../nbs/10_method.ipynb #c10
 @dataclass(frozen=True)
 class Split:
     """One LNet's view of the source."""
@@ -103,7 +103,7 @@ def _clean_stream(peer: Split, own: Split, settings: RSLRSettings) -> Stream:
     clean_probs = torch.as_tensor(peer.division.clean_probs, dtype=torch.float32, device=own.probs.device)
     return replace(peer.clean, targets=refined_targets(peer.clean.targets, own.probs, clean_probs))
 
-# %% ../nbs/10_method.ipynb #c11
+# %% ../nbs/10_method.ipynb #c12
 def fit_rslr(problem: Problem, settings: RSLRSettings, trainer: Trainer) -> Predictor:
     """Train RSLR, and return G with the TNet."""
     extractor = problem.new_extractor()

@@ -6,13 +6,13 @@
 __all__ = ['DIGIT_FEATURES', 'BOTTLENECK_WIDTH', 'dense_block', 'three_layer_head', 'Standardise', 'digit_network', 'bottleneck',
            'Predictor']
 
-# %% ../nbs/04_networks.ipynb #c02
+# %% ../nbs/04_networks.ipynb #c03
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-# %% ../nbs/04_networks.ipynb #c04
+# %% ../nbs/04_networks.ipynb #c05
 def dense_block(n_in: int, n_out: int) -> list[nn.Module]:
     """Linear, batch normalisation, ReLU."""
     return [nn.Linear(n_in, n_out), nn.BatchNorm1d(n_out), nn.ReLU()]
@@ -23,7 +23,7 @@ def three_layer_head(feature_dim: int, n_classes: int, *, digits: bool) -> nn.Se
     first = dense_block(feature_dim, 1024) if digits else [*dense_block(feature_dim, 256), nn.Dropout(0.5)]
     return nn.Sequential(*first, *dense_block(1024 if digits else 256, 256), nn.Linear(256, n_classes))
 
-# %% ../nbs/04_networks.ipynb #c07
+# %% ../nbs/04_networks.ipynb #c08
 class Standardise(nn.Module):
     """Bytes to floats with zero mean in each channel and about unit spread, image by image."""
 
@@ -53,7 +53,7 @@ def digit_network(name: str) -> nn.Sequential:
 
 DIGIT_FEATURES = {"digit_cnn": 128, "ganin_cnn": 3072, "mini_cnn": 128}
 
-# %% ../nbs/04_networks.ipynb #c10
+# %% ../nbs/04_networks.ipynb #c11
 BOTTLENECK_WIDTH = 256
 
 
@@ -61,7 +61,7 @@ def bottleneck(feature_dim: int) -> nn.Sequential:
     """The trainable part of G in frozen mode, the same for every method."""
     return nn.Sequential(*dense_block(feature_dim, BOTTLENECK_WIDTH))
 
-# %% ../nbs/04_networks.ipynb #c12
+# %% ../nbs/04_networks.ipynb #c13
 class Predictor(nn.Module):
     """An extractor and the head that classifies the target. For RSLR, G and the TNet."""
 

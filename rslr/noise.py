@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['flip_labels', 'damage', 'damage_some', 'add_noise']
 
-# %% ../nbs/01_noise.ipynb #c02
+# %% ../nbs/01_noise.ipynb #c03
 import numpy as np
 from PIL import Image, ImageFilter
 
@@ -13,14 +13,14 @@ from .images import ImageSet, to_square
 from .randomness import generator
 from .storage import digest
 
-# %% ../nbs/01_noise.ipynb #c05
+# %% ../nbs/01_noise.ipynb #c06
 def flip_labels(labels: np.ndarray, n_classes: int, *, rate: float, pair: bool, rng: np.random.Generator) -> np.ndarray:
     """Replace each of `labels` (n,) by another class with probability `rate`."""
     flipped_mask = rng.random(len(labels)) < rate
     offsets = 1 if pair else rng.integers(1, n_classes, len(labels))
     return (labels + flipped_mask * offsets) % n_classes
 
-# %% ../nbs/01_noise.ipynb #c08
+# %% ../nbs/01_noise.ipynb #c09
 def damage(image: Image.Image, rng: np.random.Generator) -> Image.Image:
     """Blur `image`, and cover half of it with black and white specks, in blocks 1/0.04 pixels wide."""
     pixels = np.array(to_square(image, None).filter(ImageFilter.GaussianBlur(8)))
@@ -43,7 +43,7 @@ def damage_some(images: ImageSet, damaged_mask: np.ndarray) -> ImageSet:
     keys = [digest("damaged", key) if hit else key for key, hit in zip(images.keys, damaged_mask, strict=True)]
     return ImageSet(images.names, keys, open_image)
 
-# %% ../nbs/01_noise.ipynb #c11
+# %% ../nbs/01_noise.ipynb #c12
 def add_noise(
     images: ImageSet, labels: np.ndarray, n_classes: int, *, rate: float, kind: str, rng: np.random.Generator
 ) -> tuple[ImageSet, np.ndarray]:

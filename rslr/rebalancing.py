@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['gamma_at', 'take_best', 'select']
 
-# %% ../nbs/07_rebalancing.ipynb #c02
+# %% ../nbs/07_rebalancing.ipynb #c03
 import numpy as np
 
-# %% ../nbs/07_rebalancing.ipynb #c05
+# %% ../nbs/07_rebalancing.ipynb #c06
 def gamma_at(epoch: int, *, start: float, step: float, limit: float) -> float:
     """The share γ of the agreed samples that epoch 0, 1, ... of self-training may use."""
     return min(limit, start + step * epoch)
 
-# %% ../nbs/07_rebalancing.ipynb #c08
+# %% ../nbs/07_rebalancing.ipynb #c09
 def take_best(labels: np.ndarray, confidence: np.ndarray, quota: int | np.ndarray) -> np.ndarray:
     """Sorted positions of the most confident samples of each class: `quota` of them, one number or one per class."""
     order = np.lexsort((-confidence, labels))

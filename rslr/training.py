@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCHEDULES', 'CHECKPOINT_SECONDS', 'MONITORED', 'sgd', 'batches', 'Trainer']
 
-# %% ../nbs/09_training.ipynb #c02
+# %% ../nbs/09_training.ipynb #c03
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ from .randomness import derived_seed
 from .settings import SGDSettings
 from .storage import atomic
 
-# %% ../nbs/09_training.ipynb #c05
+# %% ../nbs/09_training.ipynb #c06
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda p: (1 + math.cos(math.pi * p)) / 2,
     "inverse": lambda p: (1 + 10 * p) ** -0.75,  # DANN's
@@ -51,7 +51,7 @@ def sgd(settings: SGDSettings, extractors: Sequence[nn.Module], heads: Sequence[
         optimizer.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in group["params"]})
     return optimizer
 
-# %% ../nbs/09_training.ipynb #c08
+# %% ../nbs/09_training.ipynb #c09
 def batches(idx: Tensor, batch_size: int, steps: int) -> Tensor:
     """Shuffled passes over `idx`, cut into (steps, batch)."""
     if not len(idx) or not steps:
@@ -60,7 +60,7 @@ def batches(idx: Tensor, batch_size: int, steps: int) -> Tensor:
     order = torch.cat([torch.randperm(len(idx)) for _ in range(math.ceil(steps * width / len(idx)))])
     return idx[order[: steps * width].to(idx.device)].view(steps, width)
 
-# %% ../nbs/09_training.ipynb #c11
+# %% ../nbs/09_training.ipynb #c12
 CHECKPOINT_SECONDS = 5.0
 MONITORED = 2000  # images followed from epoch to epoch
 _FINITE_CHECK_STEPS = 100  # reading the loss makes the host wait for the device

@@ -168,3 +168,10 @@ def test_the_usual_tools_learn_and_save_like_any_method(office_home, tiny_backbo
     assert result.accuracy > 70 and sklearn.get_config() == settings_before
     probs = Model.load(result.folder / "model").predict_proba(result.benchmark.test)
     assert probs == pytest.approx(result.fitted.probs, abs=1e-4)
+
+
+def test_on_real_office31_rslr_is_far_ahead_of_source_only(real_data):
+    real_data("office31")
+    small = {"task": "D2W", "backbone": "resnet18.a1_in1k", "image_size": 96, "mode": "frozen", "device": "cpu"}
+    ours, plain = (run(Config(**small, method=name), progress=False).accuracy for name in ("rslr", "source_only"))
+    assert ours > plain + 10

@@ -6,14 +6,14 @@
 __all__ = ['BASELINES', 'TransferSettings', 'RTNSettings', 'ADDASettings', 'MDDSettings', 'RDASettings', 'MentorNetSettings',
            'TCLSettings', 'GearNetSettings', 'ATDASettings', 'ButterflySettings']
 
-# %% ../../nbs/baselines/01_catalogue.ipynb #c02
+# %% ../../nbs/baselines/01_catalogue.ipynb #c03
 from dataclasses import dataclass
 from typing import Any
 
 from ..methods import BUDGET, Method
 from ..settings import BudgetSettings, setting
 
-# %% ../../nbs/baselines/01_catalogue.ipynb #c05
+# %% ../../nbs/baselines/01_catalogue.ipynb #c06
 @dataclass(frozen=True)
 class TransferSettings(BudgetSettings):
     """DAN and DANN, and the base of every method that aligns the domains."""
@@ -41,7 +41,7 @@ class MDDSettings(TransferSettings):
 class RDASettings(MDDSettings):
     filter_share: float = setting(0.2, "Share of the steps spent on the filter's model", low=0.01, high=0.9)
 
-# %% ../../nbs/baselines/01_catalogue.ipynb #c06
+# %% ../../nbs/baselines/01_catalogue.ipynb #c07
 @dataclass(frozen=True)
 class MentorNetSettings(BudgetSettings):
     burn_in: float = setting(0.18, "Share of the steps in which every sample counts", low=0, high=1)
@@ -72,7 +72,7 @@ class ButterflySettings(ATDASettings):
     labeller_drop: float = setting(0.4, "Share of a batch that the labelling heads drop", low=0, high=0.95)
     target_drop: float = setting(0.05, "Share of a batch that the target heads drop", low=0, high=0.95)
 
-# %% ../../nbs/baselines/01_catalogue.ipynb #c08
+# %% ../../nbs/baselines/01_catalogue.ipynb #c09
 def _baseline(
     name: str,
     settings: type[BudgetSettings],

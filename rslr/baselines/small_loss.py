@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['small_loss_idx']
 
-# %% ../../nbs/baselines/04_small_loss.ipynb #c02
+# %% ../../nbs/baselines/04_small_loss.ipynb #c03
 import math
 
 from torch import Tensor
 
-# %% ../../nbs/baselines/04_small_loss.ipynb #c04
+# %% ../../nbs/baselines/04_small_loss.ipynb #c05
 def small_loss_idx(losses: Tensor, drop: float) -> Tensor:
     """The positions along the last axis of `losses` that remain when the largest share `drop` is left out."""
     kept = math.ceil(round((1 - drop) * losses.shape[-1], 6))  # 0.3 × 10 must not count as more than 3

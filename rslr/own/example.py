@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_example']
 
-# %% ../../nbs/own/11_example.ipynb #c02
+# %% ../../nbs/own/11_example.ipynb #c03
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 
-# %% ../../nbs/own/11_example.ipynb #c04
+# %% ../../nbs/own/11_example.ipynb #c05
 _COLOURS = {"red": (220, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 220), "yellow": (220, 220, 40)}
 
 

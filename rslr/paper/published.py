@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['PUBLISHED', 'Published']
 
-# %% ../../nbs/paper/11_published.ipynb #c02
+# %% ../../nbs/paper/11_published.ipynb #c03
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# %% ../../nbs/paper/11_published.ipynb #c03
+# %% ../../nbs/paper/11_published.ipynb #c04
 @dataclass(frozen=True)
 class Published:
     title: str

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['scaled_features', 'logistic_regression', 'fit_logistic', 'fit_cleanlab', 'fit_skada']
 
-# %% ../../nbs/plus/31_peers.ipynb #c02
+# %% ../../nbs/plus/31_peers.ipynb #c03
 from importlib import import_module
 from types import ModuleType
 
@@ -21,7 +21,7 @@ from .peer_settings import LogisticSettings, SkadaSettings
 from ..problem import Problem, infer
 from ..training import Trainer
 
-# %% ../../nbs/plus/31_peers.ipynb #c05
+# %% ../../nbs/plus/31_peers.ipynb #c06
 def _library(name: str) -> ModuleType:
     try:
         with config_context():  # importing skada changes scikit-learn's global settings
