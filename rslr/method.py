@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .division import Division, divide
+from .division import Division, divide, looks_clean
 from .labelling import Proposals, propose_by_agreement, propose_by_confidence
 from .losses import mean_entropy, refined_targets, summed_cross_entropy
 from .networks import Predictor, three_layer_head
@@ -83,6 +83,7 @@ def split_source(lnets: LNets, problem: Problem, gamma: float, settings: RSLRSet
     logits = infer(lnets, source).unbind(1)
     divisions = [divide(F.cross_entropy(own, labels, reduction="none").cpu().numpy()) for own in logits]
     clean_masks = np.stack([division.clean_probs > settings.tau for division in divisions])
+    clean_masks |= np.array([[looks_clean((own.argmax(1) == labels).cpu().numpy())] for own in logits])
     if problem.trusted_mask is not None:
         clean_masks |= problem.trusted_mask
     doubted_mask = ~clean_masks.all(0) & settings.recycle

@@ -175,3 +175,8 @@ def test_on_real_office31_rslr_is_far_ahead_of_source_only(real_data):
     small = {"task": "D2W", "backbone": "resnet18.a1_in1k", "image_size": 96, "mode": "frozen", "device": "cpu"}
     ours, plain = (run(Config(**small, method=name), progress=False).accuracy for name in ("rslr", "source_only"))
     assert ours > plain + 10
+
+
+def test_clean_labels_are_all_kept(go):
+    result = go(noise=0, warmup_epochs=15)
+    assert [row["clean_count"] for row in result.record["history"][-2:]] == [40, 40]

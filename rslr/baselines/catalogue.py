@@ -101,7 +101,7 @@ BASELINES = (
     _baseline("mdd", MDDSettings, frozen=_SLOW),
     _baseline("mentornet", MentorNetSettings, frozen=_SLOW | {"burn_in": 0.08}, told_noise_rate=True),
     _baseline("atda", ATDASettings, frozen=_TRI_FROZEN, digits=_TRI_DIGITS),
-    _baseline("tcl", TCLSettings, frozen={"entropy_weight": 0.3}, digits=_TCL_DIGITS),
+    _baseline("tcl", TCLSettings, frozen={"burn_in": 0.4}, digits=_TCL_DIGITS),
     _baseline("butterfly", ButterflySettings, frozen=_TRI_FROZEN, digits=_TRI_DIGITS),
     _baseline("gearnet", GearNetSettings, digits=_TCL_DIGITS),
     _baseline("rda", RDASettings, told_noise_rate=True),

@@ -227,7 +227,9 @@ def plus_ablation() -> Study:
     rows |= {f"rslr_plus, {name}=false": {"method": "rslr_plus", name: False} for name in switches}
     title = f"{DINO_SMALL}, mean of A2W and D2A, by noise (0.4 where classes are missing)"
     grid = Grid(title, rows, _rates(0.4, 0.8) | _PAIR | _HALF_MISSING, ("A2W", "D2A"), _on(DINO_SMALL))
-    return Study("plus_ablation", "Ablation of RSLR+", [grid], note=_PLUS_NOTE)
+    wide_gap = replace(grid, title=f"{DINO_SMALL}, PACS Photo2Art, the same columns", tasks=("Photo2Art",))
+    note = f"{_PLUS_NOTE} `detect_gap` acts only when there is no domain gap, and `calibrate` only on the confidences."
+    return Study("plus_ablation", "Ablation of RSLR+", [grid, wide_gap], note=note)
 
 
 def plus_diagnostics() -> Study:
