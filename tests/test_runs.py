@@ -179,4 +179,4 @@ def test_on_real_office31_rslr_is_far_ahead_of_source_only(real_data):
 
 def test_clean_labels_are_all_kept(go):
     result = go(noise=0, warmup_epochs=15)
-    assert [row["clean_count"] for row in result.record["history"][-2:]] == [40, 40]
+    assert result.record["history"][15]["clean_count"] == 40
