@@ -1,5 +1,7 @@
 """Augmentation, feature extraction and the estimator, each beside its usual counterpart."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from PIL import Image
@@ -93,7 +95,9 @@ def _compare_estimator(task: str, backbone: str) -> None:
     x_s, x_t, _ = scaled_features(build_problem(prepared.benchmark.inputs, prepared.config, prepared.backbone))
     labels = prepared.benchmark.inputs.noisy_labels
     ours = seconds(lambda: RSLRPlusClassifier().fit(x_s, labels, X_target=x_t), 2)
-    peer = seconds(lambda: CleanLearning(logistic_regression(LogisticSettings()), seed=0).fit(x_s, labels), 2)
+    in_process = {"n_jobs": 1}  # cleanlab's own pool fails in a spawned process
+    learner = partial(CleanLearning, logistic_regression(LogisticSettings()), find_label_issues_kwargs=in_process)
+    peer = seconds(lambda: learner(seed=0).fit(x_s, labels), 2)
     report_ratio(f"`RSLRPlusClassifier.fit`, {task}, {x_s.shape[1]} features, against cleanlab", ours, peer, 2)
 
 
