@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 from PIL import Image
+from threadpoolctl import threadpool_limits
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
@@ -98,10 +99,13 @@ def _compare_estimator(task: str, backbone: str) -> None:
     in_process = {"n_jobs": 1}  # cleanlab's own pool fails in a spawned process
     learner = partial(CleanLearning, logistic_regression(LogisticSettings()), find_label_issues_kwargs=in_process)
     peer = seconds(lambda: learner(seed=0).fit(x_s, labels), 2)
-    report_ratio(f"`RSLRPlusClassifier.fit`, {task}, {x_s.shape[1]} features, against cleanlab", ours, peer, 2)
+    report_ratio(
+        f"`RSLRPlusClassifier.fit`, {task}, {x_s.shape[1]} features, one thread, against cleanlab", ours, peer, 2
+    )
 
 
 def estimator() -> None:
+    threadpool_limits(1)  # cleanlab is several times slower on two threads, and ours is no faster
     for backbone in ("resnet50.tv_in1k", "vit_small_patch14_dinov2.lvd142m"):
         for task in ("A2D", "W2A"):
             _compare_estimator(task, backbone)

@@ -16,7 +16,8 @@ NOTEBOOK = Path(__file__).parents[1] / "nbs" / "run_task.ipynb"
 def test_papermill_in_a_terminal_runs_the_demo_well_ahead_of_source_only(papermill):
     code, screen = papermill("run_task.ipynb", task="demo", device="cpu")
     assert code == 0, screen
-    assert screen.startswith("demo, rslr, finetune") and "Self-training" in screen
+    ours = [line for line in screen.splitlines() if not line.startswith("[IPKernelApp]")]
+    assert ours[0].startswith("demo, rslr, finetune") and "Self-training" in screen
     accuracy = float(re.search(r"Accuracy ([\d.]+)%", screen)[1])
     report = nbformat.read(re.search(r"The executed notebook is (\S+)", screen)[1], 4)
     assert sum("image/png" in out.get("data", {}) for cell in report.cells for out in cell.get("outputs", [])) == 6
