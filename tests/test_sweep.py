@@ -171,6 +171,25 @@ def test_workers_are_long_lived_and_a_dead_one_costs_one_cell(study_of):
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch"))), reason="Slurm is not on PATH")
+def test_a_killed_sweep_resumes_and_ends_like_an_unbroken_one(tiny_backbone, office_home, outside):
+    command = [RSLR, "reproduce", "table6", "--methods", "outside:GOOD", "--tasks", "Ar2Cl", "--seeds", "0-5"]
+    for name, value in (tiny_backbone | SHORT | {"steps_per_epoch": 40}).items():
+        command += [f"--{name}", str(value)]
+    command.append("--no-tables")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        next(line for line in process.stdout if " ran " in line)
+        process.kill()
+    finished = {path: path.read_bytes() for path in record_files()}
+    subprocess.run(command, check=True, capture_output=True)
+    assert finished and all(path.read_bytes() == content for path, content in finished.items())
+    subprocess.run([*command, "--results", "unbroken"], check=True, capture_output=True)
+    resumed, unbroken = (
+        [json.loads(path.read_text())["calibration_error"] for path in sorted(Path(folder, "records").rglob("*.json"))]
+        for folder in ("results", "unbroken")
+    )
+    assert len(resumed) == 6 and resumed == unbroken
+
+
 def test_a_real_slurm_job_array(tiny_backbone, office_home, outside):
     command = [RSLR, "reproduce", "table6", "--methods", "outside:GOOD", "--tasks", "Ar2Cl", "--no-tables"]
     command += ["--slurm", "--partition", "local", "--minutes", "10", "--workers", "2"]
