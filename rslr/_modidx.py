@@ -776,6 +776,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                               'rslr.storage.data_root': ('engine/storage.html#data_root', 'rslr/storage.py'),
                               'rslr.storage.digest': ('engine/storage.html#digest', 'rslr/storage.py'),
                               'rslr.storage.file_digest': ('engine/storage.html#file_digest', 'rslr/storage.py'),
+                              'rslr.storage.nearest_existing': ('engine/storage.html#nearest_existing', 'rslr/storage.py'),
                               'rslr.storage.publishing': ('engine/storage.html#publishing', 'rslr/storage.py')},
             'rslr.tasks': { 'rslr.tasks.Task': ('engine/tasks.html#task', 'rslr/tasks.py'),
                             'rslr.tasks.Task.digits': ('engine/tasks.html#task.digits', 'rslr/tasks.py'),

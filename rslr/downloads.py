@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from .errors import InputError
 from .progress import SILENT, Progress
-from .storage import cache_root, data_root
+from .storage import cache_root, data_root, nearest_existing
 
 # %% ../nbs/engine/13_downloads.ipynb #c05
 def search_roots() -> list[Path]:
@@ -28,7 +28,7 @@ def search_roots() -> list[Path]:
 
 def _download_root() -> Path:
     preferred, spare = search_roots()
-    existing = next(path for path in (preferred, *preferred.absolute().parents) if path.exists())
+    existing = nearest_existing(preferred)
     # The mode bits count too, since they do not stop an administrator.
     return preferred if os.access(existing, os.W_OK) and existing.stat().st_mode & 0o222 else spare
 
