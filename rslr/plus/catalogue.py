@@ -10,4 +10,4 @@ from ..methods import Method
 from .settings import PlusSettings
 
 # %% ../../nbs/plus/19_catalogue.ipynb #c05
-METHODS = (Method("rslr_plus", "rslr.plus.method:fit", PlusSettings, frozen_only=True),)
+METHODS = (Method("rslr_plus", "rslr.plus.method:fit", PlusSettings, frozen_only=True, revision=2),)

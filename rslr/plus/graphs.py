@@ -9,7 +9,7 @@ __all__ = ['EXACT_ROWS', 'CELL_ROWS', 'PROBES', 'k_means', 'nearest', 'link', 'n
 import numpy as np
 from scipy import sparse
 
-from .rows import evenly, top_k, unit_rows
+from .rows import evenly, membership, top_k, unit_rows
 
 # %% ../../nbs/plus/04_graphs.ipynb #c06
 EXACT_ROWS, CELL_ROWS, PROBES = 6000, 400, 10
@@ -24,8 +24,7 @@ def k_means(z: np.ndarray, centres: np.ndarray, *, steps: int) -> np.ndarray:
     """Move each of the unit `centres` to the mean direction of the rows of `z` nearest to it, `steps` times."""
     for _ in range(steps):
         owner = _exact_nearest(z, centres, 1)[0][:, 0]
-        members = sparse.csr_array((np.ones(len(z), np.float32), (owner, np.arange(len(z)))), (len(centres), len(z)))
-        centres = unit_rows(members @ z)
+        centres = unit_rows(membership(owner, len(centres)) @ z)
     return centres
 
 # %% ../../nbs/plus/04_graphs.ipynb #c07
@@ -49,19 +48,21 @@ def nearest(queries: np.ndarray, rows: np.ndarray, k: int) -> tuple[np.ndarray, 
     return np.take_along_axis(idx.reshape(len(queries), -1), best, axis=1), cosines
 
 # %% ../../nbs/plus/04_graphs.ipynb #c10
-def link(idx: np.ndarray, cosines: np.ndarray, n_columns: int) -> sparse.csr_array:
+def link(idx: np.ndarray, cosines: np.ndarray, n_columns: int, *, power: float = 1) -> sparse.csr_array:
     """The result of `nearest` as a sparse matrix of edge weights."""
     n_rows, k = idx.shape
-    weights = np.maximum(cosines, 0.01) / np.sqrt(np.arange(1, k + 1, dtype=np.float32))
+    weights = np.maximum(cosines, 0.01) ** power / np.sqrt(np.arange(1, k + 1, dtype=np.float32))
     return sparse.csr_array((weights.ravel(), idx.ravel(), np.arange(n_rows + 1) * k), (n_rows, n_columns))
 
 
-def neighbour_graph(z: np.ndarray, k: int) -> sparse.csr_array:
+def neighbour_graph(z: np.ndarray, k: int, *, power: float = 1) -> sparse.csr_array:
     """Symmetric edge weights (n, n) between each row of `z` and its `k` nearest others."""
     idx, cosines = nearest(z, z, k + 1)
     # Among copies a row need not be its own first match, so it is dropped by position.
     others = np.argsort(idx == np.arange(len(z))[:, None], axis=1, kind="stable")[:, :-1]
-    edges = link(np.take_along_axis(idx, others, axis=1), np.take_along_axis(cosines, others, axis=1), len(z))
+    edges = link(
+        np.take_along_axis(idx, others, axis=1), np.take_along_axis(cosines, others, axis=1), len(z), power=power
+    )
     return (edges + edges.T) / 2
 
 # %% ../../nbs/plus/04_graphs.ipynb #c13

@@ -17,8 +17,10 @@ class PlusSettings(Settings):
 
     whiten: bool = setting(True, "Partly whiten the features")
     match_clusters: bool = setting(True, "Start from clusters matched one-to-one with the classes")
+    sample_groups: bool = setting(True, "Sample the classes of small groups of source rows")
     judge_labels: bool = setting(True, "Judge each source label by the other rows; false believes them all")
     learn_transitions: bool = setting(True, "Estimate which classes are confused; false assumes even noise")
+    hedge: bool = setting(True, "Leave the given labels a share of the labels that adaptation trains on")
     align_domains: bool = setting(True, "Remove the offset between the domains")
     propagate: bool = setting(True, "Smooth the predictions over the target's graph")
     estimate_proportions: bool = setting(True, "Estimate the target's class proportions; false forces balance")
@@ -28,5 +30,5 @@ class PlusSettings(Settings):
     dimensions: int = setting(256, "Principal components kept, or two a class if that is more", low=1)
     neighbours: int = setting(10, "Neighbours of a row in each domain's graph", low=1, high=100)
     smoothing: float = setting(0.85, "Share of a target row's score that comes from the graph", low=0, high=0.99)
-    penalty: float = setting(2.0, "L2 penalty of the ridge regression", low=0.001)
-    rounds: int = setting(5, "Rounds of self-training", low=1)
+    penalty: float = setting(1.0, "L2 penalty of the ridge regression", low=0.001)
+    rounds: int = setting(3, "Rounds of self-training", low=1)
