@@ -199,19 +199,18 @@ def _on(backbone: str) -> Values:
     return {"backbone": backbone, "mode": "frozen"}
 
 
+def _by_noise(backbone: str) -> Grid:
+    title, columns = f"{backbone}, mean of six tasks, by noise", _rates(0, 0.4, 0.6, 0.8) | _PAIR
+    return Grid(title, _PLUS_ROWS, columns, OFFICE31_TASKS, _on(backbone), error_ratio=True)
+
+
 def plus() -> Study:
-    every = _rates(0, 0.4, 0.6, 0.8) | _PAIR
-    grids = [
-        Grid(f"{name}, mean of six tasks, by noise", _PLUS_ROWS, every, OFFICE31_TASKS, _on(name), error_ratio=True)
-        for name in (RESNET, DINO_SMALL)
-    ]
+    grids = [_by_noise(RESNET), _by_noise(DINO_SMALL)]
     return Study("plus", "RSLR+ and its peers on Office-31", grids, THREE_SEEDS, _PLUS_NOTE)
 
 
 def plus_base() -> Study:
-    title = f"{DINO_BASE}, mean of six tasks, by noise"
-    grid = Grid(title, _PLUS_ROWS, _rates(0.4, 0.8), OFFICE31_TASKS, _on(DINO_BASE), error_ratio=True)
-    return Study("plus_base", "RSLR+ on a larger backbone", [grid], THREE_SEEDS, _PLUS_NOTE)
+    return Study("plus_base", "RSLR+ on a larger backbone", [_by_noise(DINO_BASE)], THREE_SEEDS, _PLUS_NOTE)
 
 
 def plus_shift() -> Study:
@@ -229,7 +228,7 @@ def plus_ablation() -> Study:
     grid = Grid(title, rows, _rates(0.4, 0.8) | _PAIR | _HALF_MISSING, ("A2W", "D2A"), _on(DINO_SMALL))
     wide_gap = replace(grid, title=f"{DINO_SMALL}, PACS Photo2Art, the same columns", tasks=("Photo2Art",))
     note = f"{_PLUS_NOTE} `detect_gap` acts only when there is no domain gap, and `calibrate` only on the confidences."
-    return Study("plus_ablation", "Ablation of RSLR+", [grid, wide_gap], note=note)
+    return Study("plus_ablation", "Ablation of RSLR+", [grid, wide_gap], THREE_SEEDS, note)
 
 
 def plus_diagnostics() -> Study:

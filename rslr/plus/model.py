@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import InputError
 from .distance import find_strangers, has_gap
-from .embedding import domain_offset, embed, fit_embedding, project
+from .embedding import domain_offset, embed, fit_embedding, lifted, project
 from .labels import Judgement, judge
 from .proportions import label_shift_bias
 from .regression import expand, fit_basis, fit_plain
@@ -137,12 +137,13 @@ def _fit_arrays(
     """RSLR+ on distinct source rows, with only the classes that have votes."""
     domains = [x_s, x_t] if len(x_t) else [x_s]
     arrays = fit_embedding(domains, n_classes=votes.shape[1], dimensions=settings.dimensions, whiten=settings.whiten)
-    z_s = embed(arrays, x_s, domain="source")
+    source, target = project(arrays, x_s), project(arrays, x_t)
+    z_s = lifted(arrays, source)
     arrays |= fit_basis(z_s)
     judgement = judge(z_s, expand(arrays, z_s), votes, trusted, settings)
-    if settings.align_domains and _worth_adapting(z_s, judgement.posteriors, embed(arrays, x_t), settings):
-        arrays["offset"] = domain_offset(project(arrays, x_s), judgement.posteriors, project(arrays, x_t))
-    arrays |= _fit_head(arrays, z_s, judgement.posteriors, votes, embed(arrays, x_t), settings)
+    if settings.align_domains and _worth_adapting(z_s, judgement.posteriors, lifted(arrays, target), settings):
+        arrays["offset"] = domain_offset(source, judgement.posteriors, target)
+    arrays |= _fit_head(arrays, z_s, judgement.posteriors, votes, lifted(arrays, target - arrays["offset"]), settings)
     return arrays, judgement
 
 # %% ../../nbs/plus/13_model.ipynb #c13

@@ -28,7 +28,9 @@ class PlusSettings(Settings):
     detect_gap: bool = setting(True, "Skip the adaptation when the target looks like the source")
     calibrate: bool = setting(True, "Scale the confidences to the estimated accuracy")
     dimensions: int = setting(256, "Principal components kept, or two a class if that is more", low=1)
-    neighbours: int = setting(10, "Neighbours of a row in each domain's graph", low=1, high=100)
+    neighbours: int = setting(
+        10, "Neighbours of a row in each domain's graph; fewer in a small target", low=1, high=100
+    )
     smoothing: float = setting(0.85, "Share of a target row's score that comes from the graph", low=0, high=0.99)
     penalty: float = setting(1.0, "L2 penalty of the ridge regression", low=0.001)
     rounds: int = setting(3, "Rounds of self-training", low=1)

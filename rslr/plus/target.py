@@ -55,11 +55,13 @@ def fit_adapted(
     inputs = expand(basis, np.vstack([z_s, z_t]))
     outputs = np.vstack([posteriors, np.zeros((len(z_t), n_classes), np.float32)])
     weights = outputs.max(axis=1)
-    edges = neighbour_graph(z_t, settings.neighbours, power=EDGE_POWER)
+    class_sizes = weights @ outputs + 1
+    weights *= outputs @ (class_sizes.mean() / class_sizes)
+    neighbours = min(settings.neighbours, max(3, len(z_t) // (2 * n_classes)))  # at most half an average class
+    edges = neighbour_graph(z_t, neighbours, power=EDGE_POWER)
     average, smoothing = averaging(edges, stay=STAY), settings.smoothing * settings.propagate
     for step in range(1 + settings.rounds * settings.self_train):
-        class_sizes = weights @ outputs + 1
-        ridge = Ridge(inputs, weights * (outputs @ (class_sizes.mean() / class_sizes)), penalty=settings.penalty)
+        ridge = Ridge(inputs, weights, penalty=settings.penalty)
         coefficients, own_scores = ridge.coefficients(outputs), ridge.leave_one_out(outputs)[n_source:]
         scores = diffuse(average, own_scores, smoothing=smoothing)
         sharpness = sharpness_of(scores)
@@ -82,7 +84,7 @@ def fit_adapted(
         "bias": scale * bias,
         "anchors": z_t[kept],
         "anchor_scores": scale * sharpness * scores[kept],
-        "neighbours": np.array([settings.neighbours], np.float32),
+        "neighbours": np.array([neighbours], np.float32),
         "smoothing": np.array([smoothing], np.float32),
         "stay": np.array([STAY * edges.sum(axis=1).mean()], np.float32),
     }
