@@ -36,3 +36,32 @@ def test_a_later_format_asks_for_an_upgrade():
         Model.load(".")
     with pytest.raises(InputError, match="Upgrade rslr"):
         read_record(Path("model.json"))
+
+
+PLUS_ARRAYS_1 = {
+    "centre": [0.0] * 12,
+    "projection": np.eye(12)[:, [0, 1]],
+    "offset": [0.1, 0.0],
+    "lift": [0.5],
+    "landmarks": [[0.6, 0.0, 0.8]],
+    "width": [0.5],
+    "mixing": [[1.0]],
+    "coefficients": [[2.0, 0.0], [0.0, 1.0], [0.0, 0.5], [1.0, 0.0], [0.0, 0.2]],
+    "bias": [0.0, 0.1],
+    "anchors": [[0.6, 0.8, 0.0], [0.0, 0.0, 1.0], [-1.0, 0.0, 0.0]],
+    "anchor_scores": [[3.0, 0.0], [0.0, 1.0], [0.0, 5.0]],
+    "neighbours": [2.0],
+    "smoothing": [0.85],
+    "stay": [0.3],
+    "known": [1.0, 1.0],
+    "certainty": [0.9, 1.0],
+}
+
+
+def test_an_rslr_plus_model_of_format_1_predicts_as_it_did():
+    arrays = {name: np.array(values, np.float32, order="C") for name, values in PLUS_ARRAYS_1.items()}
+    head = {"kind": "PlusHead", "layout": {name: array.shape for name, array in arrays.items()}}
+    Path("model.json").write_text(json.dumps(MODEL_1 | {"head": head}))
+    save_file({f"head.array_{name}": array for name, array in arrays.items()}, "weights.safetensors")
+    bright_top = from_array("x", np.array([[[16, 16], [0, 0]]], np.uint8))
+    assert Model.load(".").predict_proba(bright_top)[0] == pytest.approx([0.7550, 0.2450], abs=1e-4)

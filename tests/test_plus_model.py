@@ -52,6 +52,36 @@ def test_pair_noise_shows_in_the_transition_matrix():
     assert accuracy(fit.target_probs, toy.target_labels) > 0.97
 
 
+def test_a_noisy_class_among_clean_ones_gets_its_own_rate():
+    toy = toy_domains([150] * 5, [0] * 5, noise=0, width=24)
+    labels = np.where(np.arange(750) < 60, 1 + np.arange(750) % 4, toy.true_labels)
+    fit = fit_plus(toy.x_s, one_hot(labels, 5))
+    assert fit.transitions.diagonal() == pytest.approx([0.6, 1, 1, 1, 1], abs=0.08)
+    assert np.mean(fit.issue_mask == (labels != toy.true_labels)) > 0.99
+
+
+def test_a_large_class_is_not_cut_up_to_even_the_sizes():
+    toy = toy_domains([900] + [15] * 9, [0] * 10, noise=0.2, spread=0.7, width=24)
+    right = fit_toy(toy).refined_labels == toy.true_labels
+    assert right[:900].mean() > 0.98 and right[900:].mean() > 0.9
+
+
+def test_one_trusted_label_names_its_whole_class():
+    toy = toy_domains([8] * 30, [0] * 30, noise=0.9, spread=0.5)
+    trusted = np.arange(240) % 8 == 0
+    votes = one_hot(np.where(trusted, toy.true_labels, toy.noisy_labels), 30)
+    assert accuracy(fit_plus(toy.x_s, votes).posteriors, toy.true_labels) < 0.7
+    assert accuracy(fit_plus(toy.x_s, votes, trusted=trusted).posteriors, toy.true_labels) > 0.9
+
+
+def test_trusted_labels_undo_a_swap_of_two_small_classes():
+    toy = toy_domains([12] * 6, [20] * 6, noise=0, gap=0.3, spread=0.5)
+    trusted = (toy.true_labels < 2) & (np.arange(72) % 12 < 4)
+    labels = np.where((toy.true_labels < 2) & ~trusted, 1 - toy.true_labels, toy.true_labels)
+    fit = fit_plus(toy.x_s, one_hot(labels, 6), toy.x_t, trusted=trusted)
+    assert np.array_equal(fit.refined_labels, toy.true_labels)
+
+
 def test_missing_classes_are_not_filled_up():
     toy = toy_domains([40] * 8, [80] * 4 + [0] * 4, width=24)
     estimated, forced = fit_toy(toy), fit_toy(toy, settings=PlusSettings(estimate_proportions=False))

@@ -86,7 +86,7 @@ def sample_classes(
     total = np.zeros_like(votes)
     for _ in range(n_chains):
         groups = Groups.of(find_clusters(fine, n_groups, rng), z, doubted, known)
-        pooled = groups.members @ shares
+        pooled = groups.votes + groups.known - groups.known.min(axis=1, keepdims=True)  # a believed label counts seven
         if settings.match_clusters:
             cluster = find_clusters(unit_rows(groups.members @ coarse), n_classes, rng)
             classes = name_clusters(membership(cluster, n_classes) @ pooled)[cluster]
