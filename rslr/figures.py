@@ -14,12 +14,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from scipy.stats import norm
 from sklearn.decomposition import PCA
-from sklearn.manifold import TSNE
 from sklearn.metrics import confusion_matrix
 
 from .problem import infer
 from .randomness import generator
 from .runs import Result
+from .t_sne import t_sne
 
 # %% ../nbs/engine/29_figures.ipynb #c03
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#e69f00", "#009e73", "#999999"
@@ -130,7 +130,7 @@ def feature_map(result: Result, per_domain: int = 500) -> None:
     source = infer(fitted.model.predictor.extractor, fitted.problem.source, idx=fitted.problem.source_idx[source_idx])
     features = np.concatenate([source.cpu().numpy(), fitted.features[test_idx]])
     reduced = PCA(min(50, *features.shape), random_state=0).fit_transform(features)
-    points = TSNE(perplexity=min(30, len(features) / 4), max_iter=500, random_state=0).fit_transform(reduced)
+    points = t_sne(reduced, max_iter=500)
     (x, y), split = points.T, len(source_idx)
     by_domain, by_class = _panels(2, 10, 4.6)
     by_domain.scatter(x[:split], y[:split], s=9, color=ORANGE, label="source", linewidths=0)

@@ -23,6 +23,7 @@ from ..data import Inputs
 from ..images import ImageSet, to_square
 from .collection import Collection
 from .findings import Findings
+from ..t_sne import t_sne
 
 # %% ../../nbs/own/07_report.ipynb #c05
 THUMBNAIL = 144  # pixels
@@ -59,20 +60,12 @@ def thumbnails(images: ImageSet, idx: Iterable[int], side: int = THUMBNAIL) -> l
 MAPPED = 600  # images of each domain
 
 
-def _t_sne(rows: np.ndarray) -> np.ndarray:
-    from sklearn.manifold import TSNE  # slow to import, and a rerun does not need it
-
-    # A little jitter, because t-SNE cannot start from rows that are all the same.
-    rows = rows + np.random.default_rng(0).normal(0, 1e-4, rows.shape)
-    places = TSNE(perplexity=min(30, (len(rows) - 1) / 3), max_iter=500, random_state=0).fit_transform(rows)
-    return (places - places.min(0)) / np.ptp(places, axis=0).clip(1e-9)
-
-
 def map_places(source: np.ndarray, target: np.ndarray) -> list[np.ndarray]:
     """Places (at most `MAPPED`, 2) in the unit square for the first features of each domain."""
     rows = normalize(np.vstack([source[:MAPPED], target[:MAPPED]]) - source[:MAPPED].mean(0))
     key = hashlib.sha256(rows.tobytes()).hexdigest()
-    places = cached_rows("t-sne-v1", [key], lambda _: _t_sne(rows)[None], shard_rows=1)[:][0]
+    places = cached_rows("t-sne-v2", [key], lambda _: t_sne(rows, max_iter=500)[None], shard_rows=1)[:][0]
+    places = (places - places.min(0)) / np.ptp(places, axis=0).clip(1e-9)
     return np.split(places, [min(MAPPED, len(source))])
 
 # %% ../../nbs/own/07_report.ipynb #c10

@@ -19,6 +19,7 @@ from ..progress import SILENT, Progress
 from ..records import RECORD_FORMAT, versions
 from ..runs import Prepared, Result, executing, prepare
 from ..storage import cache_root, digest
+from ..t_sne import t_sne
 
 # %% ../../nbs/paper/05_worker.ipynb #c05
 _HISTORY = ("stage", "accuracy", "target_count", "target_accuracy")
@@ -26,10 +27,9 @@ _HISTORY = ("stage", "accuracy", "target_count", "target_accuracy")
 
 def embedding_of(features: np.ndarray, true_labels: np.ndarray) -> Record:
     """A t-SNE of `features` (n, d) on a grid of 0 to 999, and the silhouette of the classes before projection."""
-    from sklearn.manifold import TSNE
     from sklearn.metrics import silhouette_score
 
-    points = TSNE(metric="cosine", perplexity=min(30, len(features) / 4), random_state=0).fit_transform(features)
+    points = t_sne(features, metric="cosine")
     points -= points.min(0)
     x, y = np.rint(999 * points / max(points.max(), 1e-12)).astype(int).T.tolist()
     silhouette = float(silhouette_score(features, true_labels, metric="cosine"))
