@@ -7,6 +7,7 @@ __all__ = ['RECORD', 'data_root', 'cache_root', 'digest', 'file_digest', 'atomic
            'publishing']
 
 # %% ../nbs/engine/07_storage.ipynb #c02
+import filecmp
 import hashlib
 import json
 import os
@@ -14,7 +15,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -76,6 +77,22 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"Cannot write results to {folder}: {existing} is not a writable folder.")
 
 
+def _link_if_same(new: Path, old: Path) -> None:
+    with suppress(OSError):  # there is no previous file, or the disk has no hard links: the copy stays
+        if filecmp.cmp(new, old, shallow=False):
+            with atomic(new) as partial:
+                partial.hardlink_to(old.resolve())
+
+
+def _move_all_or_none(moves: list[tuple[Path, Path]]) -> None:
+    with ExitStack() as undo:
+        for origin, destination in moves:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            origin.rename(destination)
+            undo.callback(destination.rename, origin)
+        undo.pop_all()
+
+
 @contextmanager
 def publishing(folder: Path) -> Iterator[Path]:
     """Give a staging folder whose entries move into `folder` if the block succeeds."""
@@ -84,15 +101,13 @@ def publishing(folder: Path) -> Iterator[Path]:
     staged.mkdir(parents=True)
     try:
         yield staged
+        for path in list(staged.rglob("*.safetensors")):
+            _link_if_same(path, folder / path.relative_to(staged))
         for path in filter(Path.is_file, staged.rglob("*")):
             _flush(path)
         names = sorted((path.name for path in staged.iterdir()), key=lambda name: name == RECORD)
         earlier = folder / "earlier" / f"{time.strftime('%Y%m%d-%H%M%S')}-{token}"
-        for name in reversed(names):
-            if (folder / name).exists():
-                earlier.mkdir(parents=True, exist_ok=True)
-                (folder / name).rename(earlier / name)
-        for name in names:
-            (staged / name).rename(folder / name)
+        aside = [(folder / name, earlier / name) for name in reversed(names) if (folder / name).exists()]
+        _move_all_or_none(aside + [(staged / name, folder / name) for name in names])
     finally:
         shutil.rmtree(staged, ignore_errors=True)
