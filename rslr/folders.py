@@ -47,7 +47,7 @@ def find_images(root: Path) -> list[str]:
     return sorted(names)
 
 # %% ../nbs/engine/11_folders.ipynb #c06
-def class_folders(root: Path) -> tuple[list[str], list[str], list[str]]:
+def class_folders(root: Path, *, one_is_enough: bool = False) -> tuple[list[str], list[str], list[str]]:
     """Images under `root`, the class folder of each, and all classes, empty ones too. Steps into a lone wrapper."""
     names = find_images(root)
     parts = [name.split("/") for name in names]
@@ -58,6 +58,6 @@ def class_folders(root: Path) -> tuple[list[str], list[str], list[str]]:
     if loose:
         raise InputError(f"{len(loose)} image(s) in {root} are in no class folder, such as {loose[0]}.")
     labels = [p[depth] for p in parts]
-    if len(set(labels)) < 2:
+    if len(set(labels)) < 2 and not one_is_enough:
         raise InputError(f"{root} has images of one class only ({labels[0]}). At least two are needed.")
     return names, labels, [path.name for path in subfolders(root.joinpath(*parts[0][:depth]))]

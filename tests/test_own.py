@@ -183,6 +183,7 @@ def test_other_weights_do_not_reuse_the_cached_features(run, tiny_backbone):
     np.testing.assert_allclose(adapted.confidence, uncached.confidence, atol=1e-3)
     records = [json.loads(path.read_text()) for path in Path("out").rglob("record.json")]
     assert len({record["weights"] for record in records}) == 2
+    assert len({path.read_bytes() for path in Path("out").rglob("backbone.safetensors")}) == 2
 
 
 def test_one_picture_under_two_labels_is_an_issue(run):
@@ -226,6 +227,29 @@ def test_corrections_accumulate_and_a_repeated_command_adds_none(run):
     assert edited in snapshot("out/earlier").values()
 
 
+def test_deleting_all_corrections_does_not_make_a_repeated_command_trust_the_suggestions(run):
+    run()
+    keep_issue_rows(3)
+    run(corrections="out/label_issues.csv")
+    Path("out/corrections.csv").unlink()
+    assert run(corrections="out/label_issues.csv").record["corrections"] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse names that are not text")
+@pytest.mark.parametrize("name", [" Mug/00009.jpg", "Mug/caf\udce9.jpg", "M\udcfcg/1.jpg"])
+def test_a_suspect_with_an_odd_name_can_be_corrected(run, name):
+    if name.startswith("M\udcfc"):
+        Path("source/Mug").rename("source/M\udcfcg")
+    file = Path("source", name)
+    file.parent.mkdir(exist_ok=True)
+    next(Path("source").glob("M*g/really Bike*")).rename(file)
+    run()
+    run(corrections="out/label_issues.csv")
+    assert "".join(run().record["notes"]).encode()  # the terminal can print them
+    kept = {row["content"]: row["label"] for row in rows_of("out/corrections.csv")}
+    assert len(kept) == 16 and kept[rslr.storage.file_digest(file)] == "Bike"
+
+
 def test_a_correction_is_trusted_against_the_evidence(run):
     Path("fixes.csv").write_text("path,label\nMug/00009.jpg,Pen\n")
     assert "Mug/00009.jpg" not in set(run(corrections="fixes.csv").label_issues.path)
@@ -252,6 +276,13 @@ def test_one_image_a_class_and_one_target_image(run):
     assert len(result.predictions) == 1 and "too few" in repr(result)
 
 
+def test_images_with_the_same_features_still_get_a_report(run):
+    for i, name in enumerate(["same/a/1.png", "same/b/1.png"]):
+        Path(name).parent.mkdir(parents=True)
+        Image.new("RGB", (9 + i, 9), "red").save(name)
+    assert "Do not trust" in repr(run("same", "same"))
+
+
 def test_a_failed_run_leaves_the_output_alone(run, monkeypatch):
     run()
     before = snapshot("out")
@@ -265,8 +296,42 @@ def test_a_failed_run_leaves_the_output_alone(run, monkeypatch):
     assert snapshot("out") == before
 
 
+@pytest.mark.parametrize("locked", ["label_issues.csv", "report.html"])
+def test_a_file_held_open_leaves_the_output_alone(run, monkeypatch, locked):
+    Path("fixes.csv").write_text("path,label\nMug/00009.jpg,Pen\n")
+    run(corrections="fixes.csv")
+    before, rename = snapshot("out"), Path.rename
+
+    def as_on_windows(path, destination):
+        if path == Path("out", locked):
+            raise PermissionError("in use by another process")
+        return rename(path, destination)
+
+    monkeypatch.setattr(Path, "rename", as_on_windows)
+    with pytest.raises(PermissionError):
+        run()
+    assert snapshot("out") == before
+
+
+@pytest.mark.parametrize(("has_links", "copies"), [(True, 1), (False, 3)])
+def test_reruns_store_the_backbone_once_and_every_model_stays_whole(run, monkeypatch, has_links, copies):
+    def refuse(*_):
+        raise PermissionError("no hard links here")
+
+    if not has_links:
+        monkeypatch.setattr(Path, "hardlink_to", refuse)
+    for _ in range(3):
+        labels = run().predictions.label.tolist()
+    assert len({path.stat().st_ino for path in Path("out").rglob("backbone.safetensors")}) == copies
+    assert all(path.stat().st_nlink == 1 for path in Path("out").rglob("*.csv"))
+    for model in list(Path("out").rglob("model")):
+        assert predict(model, "target", device="cpu", progress=False).label.tolist() == labels
+        shutil.rmtree(model)
+
+
 def test_predict_never_destroys_a_file(run):
     run()
+    Path("notes.txt").write_text("\nafter a blank line")
     Path("labels.csv").write_text("path,label\n")
     Path("bad.jpg").touch()
     before = snapshot(".")
@@ -274,6 +339,7 @@ def test_predict_never_destroys_a_file(run):
         ("out/model", "bad.jpg", "out/predictions.csv", "cannot be read"),
         ("source", "target", "out/predictions.csv", "not a whole rslr model"),
         ("out/model", "target", "labels.csv", "not a table of predictions"),
+        ("out/model", "target", "notes.txt", "not a table of predictions"),
         ("out/model", "missing.jpg", "new.csv", "does not exist"),
     ]:
         with pytest.raises(InputError, match=message):

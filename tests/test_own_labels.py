@@ -104,6 +104,25 @@ def test_target_labels_of_other_classes_are_refused():
         read_truth(written("x.jpg 0\n", "truth.txt"), Path("target"), ["x.jpg"], classes)
 
 
+def test_a_target_list_keeps_its_numbers_if_the_source_did():
+    classes = labels_in("a/1.jpg 0\na/café 2.jpg 1\nb/1.jpg 1\n").classes
+    truth = read_truth(written("a/x.jpg 0\nb/y.jpg 1\n", "truth.txt"), Path("target"), ["a/x.jpg", "b/y.jpg"], classes)
+    assert truth == {"a/x.jpg": "0", "b/y.jpg": "1"}
+
+
+def test_target_labels_may_cover_one_class():
+    classes = labels_in("a/1.jpg cat\nb/1.jpg dog\n").classes
+    Path("truth/cat").mkdir(parents=True)
+    Path("truth/cat/x.jpg").touch()
+    assert read_truth(Path("truth"), Path("target"), ["x.jpg", "y.jpg"], classes) == {"x.jpg": "cat"}
+
+
+def test_a_list_of_corrections_is_not_overruled_by_the_folders():
+    labels = labels_in("1/a.jpg 1\n3/b.jpg 3\n", ["1/a.jpg", "3/b.jpg"])
+    found = read_corrections(written("1/a.jpg 3\n", "fixes.txt"), Path("out"), labels, ["k0", "k1"])
+    assert found.by_key == {"k0": ("1/a.jpg", "3")}
+
+
 def corrected(text, name="fixes.csv"):
     labels = labels_in("a/1.jpg cat\na/café 2.jpg 007\nb/1.jpg dog\n")
     return dict(read_corrections(written(text, name), Path("out"), labels, ["k0", "k1", "k2"]).by_key.values())
@@ -127,6 +146,7 @@ def test_corrections_in_every_form(text):
     [
         ("path,label\na/1.jpg,dgo\n", "line 2: Unknown class 'dgo'"),
         ("path,label\na/1.jpg,dog\na/1.jpg,cat\n", "line 3.*line 2"),
+        ("path,label,content\na/1.jpg,dog,k0\nb/1.jpg,dog,k0\n", "line 3.*leave it empty"),
         ("path,label\na/1.jpg,\n", "holds no correction"),
         ("path,given,suggested,score\na/1.jpg,007,dog,1\n", "line 2.*rename that column"),
         ("path,given,suggested,score,agree\na/1.jpg,cat,dog,1,no\n", "line 2.*'agree' would be ignored"),

@@ -29,7 +29,7 @@ from .collection import Collection, collect, without_unreadable
 from .corrections import CORRECTIONS, Corrections, read_corrections
 from .findings import Findings, Issue, find
 from .labels import read_labels, read_truth
-from .names import listing
+from .names import listing, written_path
 from .predict import PathLike, as_progress, predictions_table
 from .report import render_report
 from .request import BENCHMARK_ONLY, DEFAULT_METHOD, Request
@@ -37,7 +37,7 @@ from ..plus.method import fit_arrays
 from ..plus.settings import PlusSettings
 from ..problem import backbone_of, build_domain, infer, stored_side
 from ..progress import Progress
-from ..records import write_csv, write_predictions, write_record
+from ..records import read_record, write_csv, write_predictions, write_record
 from ..storage import RECORD, file_digest, publishing
 
 # %% ../../nbs/own/08_adapt.ipynb #c04
@@ -63,7 +63,7 @@ def _corrections_file(request: Request) -> tuple[Path | None, list[str]]:
     is_fed_back = file is not None and file.samefile(issues)
     if is_edited and not is_fed_back:
         return file, [f"{issues} was edited, but not given as --corrections. That version is kept under earlier/."]
-    if is_fed_back and not is_edited and (request.out / CORRECTIONS).exists():
+    if is_fed_back and not is_edited and ((request.out / CORRECTIONS).exists() or read_record(record)["corrections"]):
         # The last command has been repeated. Its new suggestions are unchecked, and must not become trusted.
         return None, [
             f"{issues} is unchanged and adds nothing. To accept all of it, rename its column suggested to label."
@@ -203,7 +203,8 @@ def fulfil(request: Request, progress: Progress) -> Adapted:
         progress.say("Writing the report")
         features = _features(inputs, fitted, config, backbone, progress)
         findings = find(read.collection, _estimates(fitted, features, config), features, fitted.probs)
-        record, issues = _record(about, read, fitted, findings), [issue[:4] for issue in findings.issues]
+        record = _record(about, read, fitted, findings)
+        issues = [(written_path(issue.path), *issue[1:4]) for issue in findings.issues]
         page = render_report(record, read.collection, findings, features, fitted.probs)
         with publishing(request.out) as staged:
             (staged / "report.html").write_bytes(page)

@@ -13,7 +13,7 @@ from pathlib import Path
 from ..errors import InputError
 from .label_files import Row, read_rows
 from .labels import Labels
-from .names import PathIndex, listing
+from .names import PathIndex, listing, written_path
 from ..records import write_csv
 
 # %% ../../nbs/own/04_corrections.ipynb #c05
@@ -46,7 +46,7 @@ class Corrections:
     notes: list[str] = field(default_factory=list)
 
     def write(self, path: Path) -> None:
-        rows = sorted((name, label, key) for key, (name, label) in self.by_key.items())
+        rows = sorted((written_path(name), label, key) for key, (name, label) in self.by_key.items())
         write_csv(path, ("path", "label", "content"), rows)
 
 
@@ -54,8 +54,13 @@ def _checked_labels(rows: list[Row], labels: Labels, keys: Sequence[str]) -> dic
     index, position = PathIndex(labels.names, labels.folder), {key: i for i, key in enumerate(keys)}
     found: dict[str, tuple[str, str]] = {}
     first_seen: dict[str, str] = {}
+    path_of: dict[str, str] = {}
     for row in rows:
         key = row.cells.get("content")
+        if key and path_of.setdefault(key, row.path) != row.path:
+            raise InputError(
+                f"{row.where}: the content is that of {path_of[key]!r}. In a row that you add, leave it empty."
+            )
         if key and key not in position:  # the image has gone, and may come back
             found[key] = (row.path, row.label)
             continue

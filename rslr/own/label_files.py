@@ -141,13 +141,15 @@ def _named_by_folders(rows: list[Row]) -> list[Row]:
     return rows
 
 
-def read_rows(file: Path) -> list[Row]:
-    """Every label in the table or list `file`, in the order written."""
+def read_rows(file: Path, *, folder_names: bool = False) -> list[Row]:
+    """Every label in the table or list `file`, in order. A list's numbers may give way to `folder_names`."""
     try:
         text = file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     except UnicodeError as error:
         raise InputError(f"{file} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from error
-    rows = _read_table(text, file)
-    return _named_by_folders(_read_list(text, file)) if rows is None else rows
+    if (rows := _read_table(text, file)) is not None:
+        return rows
+    rows = _read_list(text, file)
+    return _named_by_folders(rows) if folder_names else rows

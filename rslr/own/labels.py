@@ -32,9 +32,11 @@ class Labels:
     notes: list[str]
 
 
-def _votes_in_file(file: Path, names: Sequence[str], folder: Path) -> list[tuple[int, str]]:
-    index = PathIndex(names, folder)
-    votes = [(index.find(row.path, row.where), row.label) for row in read_rows(file) if class_key(row.label)]
+def _votes_in_file(
+    file: Path, names: Sequence[str], folder: Path, *, folder_names: bool = True
+) -> list[tuple[int, str]]:
+    index, rows = PathIndex(names, folder), read_rows(file, folder_names=folder_names)
+    votes = [(index.find(row.path, row.where), row.label) for row in rows if class_key(row.label)]
     if not votes:
         raise InputError(f"{file} gives no image a label.")
     return votes
@@ -75,10 +77,12 @@ def read_truth(given: Path, folder: Path, names: Sequence[str], classes: ClassNa
     """True labels by name for the images `names` in `folder`, from a label file or from the class folders `given`."""
     if given.is_dir():
         index = PathIndex(names, folder)
-        paths, labels, _ = class_folders(given)
+        paths, labels, _ = class_folders(given, one_is_enough=True)
         cast = [(index.find(path, str(given)), label) for path, label in zip(paths, labels, strict=True)]
     else:
         cast = _votes_in_file(given, names, folder)
+        if not any(classes.find(label) for _, label in cast):
+            cast = _votes_in_file(given, names, folder, folder_names=False)
     truth: dict[str, str] = {}
     for i, label in cast:
         name = classes.find(label) or label

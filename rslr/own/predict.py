@@ -61,7 +61,7 @@ def _check_replaceable(out: Path) -> None:
         raise InputError(f"{out} is a folder. Name a file, such as {out / 'new.csv'}.")
     if out.is_file():
         with out.open("rb") as file:
-            if file.readline(100).strip() not in (b"", ",".join(_COLUMNS).encode()):
+            if out.stat().st_size and file.readline(100).strip() != ",".join(_COLUMNS).encode():
                 raise InputError(f"{out} exists and is not a table of predictions. Name another file.")
     elif out.exists():
         raise InputError(f"{out} is not an ordinary file. Name another.")
