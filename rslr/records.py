@@ -9,6 +9,7 @@ __all__ = ['RECORD_FORMAT', 'versions', 'write_record', 'read_record', 'to_cell'
 import csv
 import json
 import platform
+import re
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -54,7 +55,8 @@ def _looks_like_formula(text: str) -> bool:
 
 
 def to_cell(value: object) -> object:
-    return f"'{value}" if isinstance(value, str) and _looks_like_formula(value) else value
+    is_risky = isinstance(value, str) and _looks_like_formula(value) and not re.fullmatch(r"[+-]\d+(\.\d+)?", value)
+    return f"'{value}" if is_risky else value
 
 
 def from_cell(text: str) -> str:
@@ -63,7 +65,10 @@ def from_cell(text: str) -> str:
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with atomic(path) as partial, partial.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-        csv.writer(file, lineterminator="\n").writerows([map(to_cell, row) for row in (header, *rows)])
+        # Minimal quoting can miss a carriage return, which would split the row.
+        plain, quoted = (csv.writer(file, lineterminator="\n", quoting=q) for q in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL))
+        for row in (header, *rows):
+            (quoted if any("\r" in str(cell) for cell in row) else plain).writerow(map(to_cell, row))
 
 
 def write_predictions(path: Path, names: Sequence[str], classes: Sequence[str], probs: Any) -> None:

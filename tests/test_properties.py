@@ -1,4 +1,7 @@
-"""Seeded properties of noise, division, selection, batching and augmentation, down to empty and tiny sets."""
+"""Seeded properties of noise, division, selection, batching, augmentation and tables, down to empty and tiny sets."""
+
+import csv
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from rslr.division import divide
 from rslr.labelling import propose_by_agreement
 from rslr.noise import flip_labels
 from rslr.rebalancing import select
+from rslr.records import from_cell, write_csv
 from rslr.training import batches
 
 SIZES = [0, 1, 2, 3, 17, 400]
@@ -91,3 +95,12 @@ def test_digits_are_never_mirrored(rng):
         (v[:, 0, 0, 16] > v[:, 0, 0, 15]).sum() for v in (weak_view(ramp, draws, size=32, mirror=m) for m in (0, 1))
     ]
     assert rising[0] == 64 and 16 < rising[1] < 48
+
+
+def test_any_text_survives_a_table(rng):
+    texts = ["".join(rng.choice(list("a1.,\"'=+-@ \t\r\n"), rng.integers(1, 5))) for _ in range(300)]
+    write_csv(Path("table.csv"), ("text", "number"), [(text, "-1") for text in texts])
+    with Path("table.csv").open(newline="") as file:
+        _, *rows = csv.reader(file)
+    assert [(from_cell(text), number) for text, number in rows] == [(text, "-1") for text in texts]
+    assert not any(text.startswith(("=", "@", "+a", "-a")) for text, _ in rows)
