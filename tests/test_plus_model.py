@@ -105,6 +105,11 @@ def test_clean_labels_without_a_gap_match_logistic_regression():
     assert accuracy(fit.target_probs, y[1::2]) > baseline - 0.01
 
 
+def test_a_gap_that_is_mostly_an_offset_is_still_adapted_to():
+    toys = [toy_domains([40] * 5, [60, 40, 40, 20, 20], noise=0.3, spread=1.5, seed=seed) for seed in range(8)]
+    assert np.mean([accuracy(fit_toy(toy).target_probs, toy.target_labels) for toy in toys]) > 0.82
+
+
 def test_many_classes_in_two_dimensions():
     grid = [(6 * row, 6 * column) for row in range(3) for column in range(3)]
     x, y = make_blobs(900, centers=grid, random_state=0)

@@ -62,7 +62,9 @@ def table3_stand_in() -> Study:
     grids = _digit_grids(STAND_IN_SETTINGS, F2M="Stand-in: font digits to MNIST", M2F="Stand-in: MNIST to font digits")
     note = (
         "Digits that this package draws from fonts stand in for the paper's synthetic digits, so these are not the "
-        f"paper's tasks. P is pair noise and S symmetric noise. Settings: {_spelt(STAND_IN_SETTINGS)}."
+        f"paper's tasks. P is pair noise and S symmetric noise. Settings: {_spelt(STAND_IN_SETTINGS)}. "
+        "From MNIST at S0.20, RSLR cleans the source well, but most of its target pseudo-labels are wrong from the "
+        "first epoch, and self-training keeps them."
     )
     return Study("table3_stand_in", "Stand-in for Table 3: font digits and MNIST", grids, note=note)
 
@@ -222,13 +224,19 @@ def plus_shift() -> Study:
 
 def plus_ablation() -> Study:
     switches = [spec.name for spec in fields(find_method("rslr_plus").settings) if spec.default is True]
+    shown = [name for name in switches if name not in ("detect_gap", "calibrate")]
     rows = per_method("logistic", "rslr_plus")
-    rows |= {f"rslr_plus, {name}=false": {"method": "rslr_plus", name: False} for name in switches}
+    rows |= {f"rslr_plus, {name}=false": {"method": "rslr_plus", name: False} for name in shown}
     title = f"{DINO_SMALL}, mean of A2W and D2A, by noise (0.4 where classes are missing)"
     grid = Grid(title, rows, _rates(0.4, 0.8) | _PAIR | _HALF_MISSING, ("A2W", "D2A"), _on(DINO_SMALL))
     wide_gap = replace(grid, title=f"{DINO_SMALL}, PACS Photo2Art, the same columns", tasks=("Photo2Art",))
-    note = f"{_PLUS_NOTE} `detect_gap` acts only when there is no domain gap, and `calibrate` only on the confidences."
-    return Study("plus_ablation", "Ablation of RSLR+", [grid, wide_gap], THREE_SEEDS, note)
+    title = f"{RESNET}, mean of A2W and D2A, by noise"
+    weaker = Grid(title, rows, _rates(0.6, 0.8) | _PAIR, ("A2W", "D2A"), _on(RESNET))
+    note = (
+        f"{_PLUS_NOTE} Two switches have no row: `detect_gap` acts only when there is no domain gap, and `calibrate` "
+        "only on the confidences."
+    )
+    return Study("plus_ablation", "Ablation of RSLR+", [grid, weaker, wide_gap], THREE_SEEDS, note)
 
 
 def plus_diagnostics() -> Study:

@@ -119,15 +119,13 @@ def _worth_adapting(z_s: np.ndarray, posteriors: np.ndarray, z_t: np.ndarray, se
     return len(z_t) > 0 and (scarce or not settings.detect_gap or has_gap(z_s, posteriors.argmax(axis=1), z_t))
 
 
-def _fit_head(
-    arrays: Arrays, z_s: np.ndarray, posteriors: np.ndarray, votes: np.ndarray, z_t: np.ndarray, settings: PlusSettings
+def _fit_unadapted(
+    basis: Arrays, z_s: np.ndarray, posteriors: np.ndarray, z_t: np.ndarray, settings: PlusSettings
 ) -> Arrays:
-    """The arrays that turn embedded rows into logits. `z_t` is empty if there is no target."""
-    if _worth_adapting(z_s, posteriors, z_t, settings):
-        return fit_adapted(arrays, z_s, hedged(posteriors, votes) if settings.hedge else posteriors, z_t, settings)
-    coefficients, bias = fit_plain(expand(arrays, z_s), posteriors), np.zeros_like(posteriors[0])
+    """Logistic regression, moved to the target's class proportions. `z_t` is empty if there is no target."""
+    coefficients, bias = fit_plain(expand(basis, z_s), posteriors), np.zeros_like(posteriors[0])
     if len(z_t) and settings.estimate_proportions:
-        bias = label_shift_bias(softmax(expand(arrays, z_t) @ coefficients), posteriors.mean(axis=0))
+        bias = label_shift_bias(softmax(expand(basis, z_t) @ coefficients), posteriors.mean(axis=0))
     return {"coefficients": coefficients, "bias": bias}
 
 
@@ -141,10 +139,13 @@ def _fit_arrays(
     z_s = lifted(arrays, source)
     arrays |= fit_basis(z_s)
     judgement = judge(z_s, expand(arrays, z_s), votes, trusted, settings)
-    if settings.align_domains and _worth_adapting(z_s, judgement.posteriors, lifted(arrays, target), settings):
-        arrays["offset"] = domain_offset(source, judgement.posteriors, target)
-    arrays |= _fit_head(arrays, z_s, judgement.posteriors, votes, lifted(arrays, target - arrays["offset"]), settings)
-    return arrays, judgement
+    posteriors, z_t = judgement.posteriors, lifted(arrays, target)
+    if not _worth_adapting(z_s, posteriors, z_t, settings):
+        return arrays | _fit_unadapted(arrays, z_s, posteriors, z_t, settings), judgement
+    if settings.align_domains:
+        arrays["offset"] = domain_offset(source, posteriors, target)
+    labels = hedged(posteriors, votes) if settings.hedge else posteriors
+    return arrays | fit_adapted(arrays, z_s, labels, lifted(arrays, target - arrays["offset"]), settings), judgement
 
 # %% ../../nbs/plus/13_model.ipynb #c13
 def fit_plus(
@@ -193,7 +194,7 @@ def fit_plus(
         noise_rate=max(0.0, float(1 - (posteriors * votes).sum(dtype=np.float64) / votes.sum(dtype=np.float64))),
         transitions=transitions,
         signal=judgement.signal,
-        adapted="anchors" in arrays or bool(arrays["offset"].any()),
+        adapted="anchors" in arrays,
         target_probs=target_probs,
         target_proportions=proportions,
         novelty_scores=novelty_scores,

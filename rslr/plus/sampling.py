@@ -78,13 +78,13 @@ def sample_classes(
     """Class probabilities (n, K) of the unit rows `z`, from their groups. `believed` rows are not doubted."""
     n_classes, shares, rng = votes.shape[1], as_shares(votes), np.random.default_rng(0)
     # A chain costs K³, so many classes get fewer groups a class and fewer chains.
-    n_groups = min(len(z), int(np.clip(5 * n_classes, 150, max(1000, 2 * n_classes))))
-    n_chains = int(np.clip(600 // n_classes, 1, 6))
+    most_groups, n_chains = min(len(z), max(1000, 2 * n_classes)), int(np.clip(600 // n_classes, 1, 6))
     fine = draw_together(z, average, smoothing=0.8, n_axes=64)
     coarse = draw_together(np.hstack([z, 2 * shares]), average, smoothing=0.95, n_axes=int(np.clip(n_classes, 3, 128)))
     doubted, known = votes * ~believed[:, None], np.log(shares + 1e-3) * believed[:, None]
     total = np.zeros_like(votes)
-    for _ in range(n_chains):
+    for per_class in np.resize([3, 2, 4], n_chains):
+        n_groups = min(per_class * max(n_classes, 30), most_groups)
         groups = Groups.of(find_clusters(fine, n_groups, rng), z, doubted, known)
         pooled = groups.votes + groups.known - groups.known.min(axis=1, keepdims=True)  # a believed label counts seven
         if settings.match_clusters:
