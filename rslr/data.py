@@ -35,10 +35,12 @@ class Inputs:
     classes: list[str]
     votes: np.ndarray | None = None  # (n, K) counts, where an image was labelled several times
     trusted_mask: np.ndarray | None = None  # labels that the user has confirmed
+    labels_before: np.ndarray | None = None  # the labels before any correction; -1 where there was none
 
     def fingerprint(self) -> str:
         votes = None if self.votes is None else np.stack([*self.votes.nonzero(), self.votes[self.votes != 0]])
         labels = [None if a is None else a.tolist() for a in (self.noisy_labels, votes, self.trusted_mask)]
+        labels += [] if self.labels_before is None else [self.labels_before.tolist()]
         return digest(self.source.keys, self.target.keys, self.classes, labels)
 
 

@@ -123,6 +123,7 @@ class Problem:
     damage_rate: float | None = None  # likewise the share of damaged images
     votes: np.ndarray | None = None
     trusted_mask: np.ndarray | None = None
+    labels_before: np.ndarray | None = None
 
     @property
     def device(self) -> torch.device:
@@ -192,4 +193,5 @@ def build_problem(inputs: Inputs, config: Config, backbone: Backbone | None, pro
         damage_rate=damage_rate if method.told_noise_rate else None,
         votes=inputs.votes,
         trusted_mask=inputs.trusted_mask,
+        labels_before=inputs.labels_before,
     )

@@ -25,6 +25,14 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
+def test_the_labels_before_a_correction_still_show_the_confusions():
+    names = np.array(["a", "b", "c", "d"])
+    before, trusted = names[TOY.noisy_labels], TOY.true_labels != TOY.noisy_labels
+    model = RSLRPlusClassifier().fit(TOY.x_s, names[TOY.true_labels], trusted=trusted, y_before=before)
+    assert 1 - model.transition_matrix_.diagonal().mean() == pytest.approx(trusted.mean(), abs=0.03)
+    assert not model.label_issue_mask_.any()
+
+
 def test_data_frames_and_string_labels():
     names, columns = np.array(["NA", "007", "cat", "Dog"]), [f"f{i}" for i in range(16)]
     source, target = pd.DataFrame(TOY.x_s, columns=columns), pd.DataFrame(TOY.x_t, columns=columns)

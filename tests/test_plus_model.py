@@ -152,6 +152,16 @@ def test_trusted_labels_are_kept(toy, fit):
     assert not refit.issue_mask[trusted].any() and not refit.issue_scores[trusted].any()
 
 
+def test_correcting_the_plainest_errors_does_not_hide_the_rest():
+    toy = toy_domains([16] * 30, [0] * 30, spread=0.7, width=24)
+    trusted = np.isin(np.arange(480), np.argsort(-fit_toy(toy).issue_scores)[:80])
+    labels = np.where(trusted, toy.true_labels, toy.noisy_labels)
+    fit = fit_plus(toy.x_s, one_hot(labels, 30), trusted=trusted, labels_before=toy.noisy_labels)
+    wrong = labels != toy.true_labels
+    assert fit.issue_mask[wrong].mean() > 0.92
+    assert fit.noise_rate == pytest.approx(wrong.mean(), abs=0.04)
+
+
 def test_every_vote_counts():
     draws = toy_domains([80] * 4, [0] * 4, spread=3)
     rng = np.random.default_rng(1)
@@ -231,6 +241,7 @@ def test_the_search_by_cells_copes_with_copies(monkeypatch):
         ({"votes": np.ones((3, 2))}, "4 source rows"),
         ({"votes": -np.ones((4, 2))}, "not negative"),
         ({"votes": one_hot(np.zeros(4), 2)}, "at least two classes"),
+        ({"labels_before": np.zeros(3)}, r"earlier labels must have the shape \(4,\)"),
         ({"trusted": np.array([0, 1])}, "4 booleans"),
         ({"trusted": np.ones(4, bool)}, "row 3 is trusted but has no label"),
     ],

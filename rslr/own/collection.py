@@ -92,13 +92,14 @@ def collect(labels: Labels, corrections: Corrections, source: ImageSet, target: 
     files_of = defaultdict(list)
     for i, key in enumerate(source.keys):
         files_of[key].append(i)
-    keys, votes, copies = sorted(files_of), [], []
+    keys, votes, copies, before = sorted(files_of), [], [], []
     for key in keys:
         cast = {source.names[i]: votes_of[source.names[i]] for i in files_of[key]}
         pooled: Counter[str] = Counter()
         for counts in cast.values():
             pooled |= counts
         votes.append(Counter([corrections.by_key[key][1]]) if key in corrections.by_key else pooled)
+        before.append(majority(pooled, key) if pooled else "")
         copies.append({name: majority(counts, key) for name, counts in cast.items() if counts})
 
     voted = {label for row in votes for label in row}
@@ -119,6 +120,7 @@ def collect(labels: Labels, corrections: Corrections, source: ImageSet, target: 
         classes,
         matrix,
         trusted_mask if trusted_mask.any() else None,
+        np.array([number.get(label, -1) for label in before]) if trusted_mask.any() else None,
     )
     notes = _size_notes(labels, set(source.names), votes)
     if shared := sum(key in files_of for key in target.keys):

@@ -231,7 +231,8 @@ def plus_ablation() -> Study:
     grid = Grid(title, rows, _rates(0.4, 0.8) | _PAIR | _HALF_MISSING, ("A2W", "D2A"), _on(DINO_SMALL))
     wide_gap = replace(grid, title=f"{DINO_SMALL}, PACS Photo2Art, the same columns", tasks=("Photo2Art",))
     title = f"{RESNET}, mean of A2W and D2A, by noise"
-    weaker = Grid(title, rows, _rates(0.6, 0.8) | _PAIR, ("A2W", "D2A"), _on(RESNET))
+    few: dict[str, Values] = {"0.6, A2W from 600 images": {"noise": 0.6, "source_size": 600, "tasks": ["A2W"]}}
+    weaker = Grid(title, rows, _rates(0.6, 0.8) | _PAIR | few, ("A2W", "D2A"), _on(RESNET))
     note = (
         f"{_PLUS_NOTE} Two switches have no row: `detect_gap` acts only when there is no domain gap, and `calibrate` "
         "only on the confidences."

@@ -56,26 +56,37 @@ class RSLRPlusClassifier(ClassifierMixin, BaseEstimator):
     - `novelty_scores_` (m,) in [0, 1] and `novelty_mask_` (m,): target rows unlike every source class.
     """
 
-    # With metadata routing on, both arguments reach `fit` without a call of `set_fit_request`.
-    __metadata_request__fit = {"X_target": True, "trusted": True}  # noqa: RUF012
+    # With metadata routing on, these arguments reach `fit` without a call of `set_fit_request`.
+    __metadata_request__fit = {"X_target": True, "trusted": True, "y_before": True}  # noqa: RUF012
 
     def __init__(self, settings: PlusSettings | None = None) -> None:
         self.settings = settings
 
     def fit(
-        self, X: ArrayLike, y: ArrayLike, X_target: ArrayLike | None = None, trusted: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        X_target: ArrayLike | None = None,
+        trusted: ArrayLike | None = None,
+        y_before: ArrayLike | None = None,
     ) -> Self:
-        """Fit to `X` with noisy labels `y`, and adapt to `X_target`. Rows marked `trusted` keep their labels."""
+        """Fit to `X` with noisy labels `y`, and adapt to `X_target`. Rows marked `trusted` keep their labels.
+
+        After correcting suspects, pass the uncorrected labels as `y_before`: they show how the rest go wrong.
+        """
         if not isinstance(self.settings, PlusSettings | None):
             raise InputError(f"settings must be a PlusSettings or None, not {self.settings!r}.")
         x_s, labels = validate_data(self, X, y, dtype=np.float32)
         check_classification_targets(labels)
         self.classes_, label_idx = np.unique(labels, return_inverse=True)
+        position = {label: k for k, label in enumerate(self.classes_)}
+        before = None if y_before is None else np.array([position.get(label, -1) for label in np.ravel(y_before)])
         fit = fit_plus(
             x_s,
             one_hot(label_idx, len(self.classes_)),
             None if X_target is None else self._checked_target(X_target),
             trusted=None if trusted is None else np.asarray(trusted),
+            labels_before=before,
             settings=self.settings,
         )
         self.arrays_, self.adapted_, self.has_signal_ = fit.arrays, fit.adapted, fit.has_signal

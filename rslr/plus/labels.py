@@ -15,7 +15,7 @@ from scipy.optimize import minimize
 from .confusions import Confusions
 from .graphs import averaging, neighbour_graph
 from .regression import Ridge
-from .rows import as_shares, evenly, softmax
+from .rows import as_shares, evenly, one_hot, softmax
 from .sampling import sample_classes
 from .settings import PlusSettings
 
@@ -71,15 +71,29 @@ class Judgement:
     signal: float  # see `signal_strength`
 
 # %% ../../nbs/plus/09_labels.ipynb #c15
-def _log_odds(probs: np.ndarray) -> np.ndarray:
-    """Floored logarithms of `probs`, which span about 1, as the other witnesses do."""
+def _floored_log(probs: np.ndarray) -> np.ndarray:
+    """Logarithms of `probs` that span about 1, as the other witnesses do."""
     return np.log(probs + 0.1) / 2.4
 
 
+def _least_flattering(posteriors: np.ndarray, votes: np.ndarray) -> np.ndarray:
+    """`posteriors` or their likeliest classes, whichever finds fewer of the `votes` right."""
+    likeliest = one_hot(posteriors.argmax(axis=1), votes.shape[1])
+    return min(posteriors, likeliest, key=lambda classes: float(np.vdot(classes, votes)))
+
+
 def judge(
-    z: np.ndarray, inputs: np.ndarray, votes: np.ndarray, trusted: np.ndarray, settings: PlusSettings
+    z: np.ndarray,
+    inputs: np.ndarray,
+    votes: np.ndarray,
+    trusted: np.ndarray,
+    settings: PlusSettings,
+    overruled: np.ndarray | None = None,
 ) -> Judgement:
-    """Infer the source's true classes from its unit rows `z`, regression `inputs` and `votes` (n, K)."""
+    """Infer the source's true classes from its unit rows `z`, regression `inputs` and `votes` (n, K).
+
+    `overruled` (n, K) holds the votes that `trusted` rows had before they were checked.
+    """
     labelled, shares = votes.sum(axis=1) > 0, as_shares(votes)
     edges = neighbour_graph(z, settings.neighbours)
     average, ridge = averaging(edges), Ridge(inputs, labelled.astype(np.float32), penalty=settings.penalty)
@@ -87,6 +101,9 @@ def judge(
     alone = (shares[:, np.count_nonzero(votes, axis=0) == 1] == 1).any(axis=1)
     believed = trusted | alone if settings.judge_labels else labelled
     doubted_votes, one_step = votes * ~believed[:, None], average @ shares
+    if overruled is not None:
+        doubted_votes += overruled
+    exact = believed & ~doubted_votes.any(axis=1)
     # Two steps can lead back to the row itself, and that echo of its own votes is taken out.
     two_steps = average @ one_step - average.multiply(average.T).sum(axis=1)[:, None] * shares
     witnesses = [one_step, two_steps, ridge.leave_one_out(shares)]
@@ -97,14 +114,14 @@ def judge(
     sampled = sample_classes(z, average, votes, believed, settings)
     posteriors = np.where(believed[:, None], shares, sampled)
     for step in range(3):
-        confusions = Confusions.fit(
-            (sparse.csr_array(doubted_votes.T) @ posteriors).T, learn=settings.learn_transitions
-        )
-        log_likelihood = confusions.log_likelihood(doubted_votes, posteriors)
-        log_likelihood[believed] = np.log(shares[believed] + 1e-12)
+        counted = _least_flattering(posteriors, doubted_votes)
+        confusions = Confusions.fit((sparse.csr_array(doubted_votes.T) @ counted).T, learn=settings.learn_transitions)
+        log_likelihood = confusions.log_likelihood(doubted_votes, counted)
+        log_likelihood[exact] = np.log(shares[exact] + 1e-12)
         if step == 0:  # the row's own votes went into its group's class, and are divided out
-            witnesses.append(_log_odds(as_shares(sampled / softmax(log_likelihood))))
-        heard = [*witnesses, ridge.leave_one_out(posteriors), _log_odds(average @ posteriors)]
+            own_part = np.where(believed[:, None], shares + 1e-3, softmax(log_likelihood))
+            witnesses.append(_floored_log(as_shares(sampled / own_part)))
+        heard = [*witnesses, ridge.leave_one_out(posteriors), _floored_log(average @ posteriors)]
         logits = np.zeros_like(posteriors)
         for weight, witness in zip(weigh_witnesses(heard, log_likelihood), heard, strict=True):
             logits += weight * witness

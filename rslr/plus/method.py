@@ -49,7 +49,9 @@ def fit_arrays(
 ) -> tuple[Arrays, dict[str, Any]]:
     """The model and the estimates of RSLR+, from the labels of `problem` and the features of its two domains."""
     votes = one_hot(problem.noisy_labels.cpu().numpy(), problem.n_classes) if problem.votes is None else problem.votes
-    fitted = fit_plus(x_s, votes, x_t, trusted=problem.trusted_mask, settings=settings)
+    fitted = fit_plus(
+        x_s, votes, x_t, trusted=problem.trusted_mask, labels_before=problem.labels_before, settings=settings
+    )
     return fitted.arrays, {
         "flagged": fitted.issue_mask,
         "issue_scores": fitted.issue_scores,

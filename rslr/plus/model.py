@@ -18,7 +18,7 @@ from .proportions import label_shift_bias
 from .regression import expand, fit_basis, fit_plain
 from .rows import Arrays, as_shares, one_hot, softmax
 from .settings import PlusSettings
-from .target import fit_adapted, hedged, logits_of
+from .target import fit_adapted, logits_of
 
 # %% ../../nbs/plus/13_model.ipynb #c06
 SIGNAL_THRESHOLD = 3.5  # standard deviations; random labels very rarely reach it
@@ -130,7 +130,12 @@ def _fit_unadapted(
 
 
 def _fit_arrays(
-    x_s: np.ndarray, votes: np.ndarray, trusted: np.ndarray, x_t: np.ndarray, settings: PlusSettings
+    x_s: np.ndarray,
+    votes: np.ndarray,
+    trusted: np.ndarray,
+    overruled: np.ndarray,
+    x_t: np.ndarray,
+    settings: PlusSettings,
 ) -> tuple[Arrays, Judgement]:
     """RSLR+ on distinct source rows, with only the classes that have votes."""
     domains = [x_s, x_t] if len(x_t) else [x_s]
@@ -138,14 +143,13 @@ def _fit_arrays(
     source, target = project(arrays, x_s), project(arrays, x_t)
     z_s = lifted(arrays, source)
     arrays |= fit_basis(z_s)
-    judgement = judge(z_s, expand(arrays, z_s), votes, trusted, settings)
+    judgement = judge(z_s, expand(arrays, z_s), votes, trusted, settings, overruled)
     posteriors, z_t = judgement.posteriors, lifted(arrays, target)
     if not _worth_adapting(z_s, posteriors, z_t, settings):
         return arrays | _fit_unadapted(arrays, z_s, posteriors, z_t, settings), judgement
     if settings.align_domains:
         arrays["offset"] = domain_offset(source, posteriors, target)
-    labels = hedged(posteriors, votes) if settings.hedge else posteriors
-    return arrays | fit_adapted(arrays, z_s, labels, lifted(arrays, target - arrays["offset"]), settings), judgement
+    return arrays | fit_adapted(arrays, z_s, posteriors, lifted(arrays, target - arrays["offset"]), settings), judgement
 
 # %% ../../nbs/plus/13_model.ipynb #c13
 def fit_plus(
@@ -154,11 +158,13 @@ def fit_plus(
     x_t: np.ndarray | None = None,
     *,
     trusted: np.ndarray | None = None,
+    labels_before: np.ndarray | None = None,
     settings: PlusSettings | None = None,
 ) -> PlusFit:
     """Fit RSLR+ to source features `x_s` (n, d) with label counts `votes` (n, K), and target features `x_t` (m, d).
 
     A row without votes is unlabelled. The labels of `trusted` (n,) rows are never overruled or flagged.
+    `labels_before` (n,) are the classes that they had before they were checked, or -1.
     """
     settings = settings or PlusSettings()
     x_s = _checked_features(x_s, "The source")
@@ -168,8 +174,13 @@ def fit_plus(
     distinct, group = np.unique(x_s, axis=0, return_inverse=True)
     group = group.ravel()
     pooled, group_trusted = _pool_votes(group, votes[:, known], trusted)
+    overruled = np.zeros_like(pooled)
+    if labels_before is not None:
+        if np.shape(labels_before) != trusted.shape:
+            raise InputError(f"The earlier labels must have the shape {trusted.shape}, not {np.shape(labels_before)}.")
+        overruled[group[trusted]] = one_hot(np.asarray(labels_before)[trusted], len(known))[:, known]
     in_order = np.repeat(*np.unique(x_t, axis=0, return_counts=True), axis=0)
-    arrays, judgement = _fit_arrays(distinct, pooled, group_trusted, in_order, settings)
+    arrays, judgement = _fit_arrays(distinct, pooled, group_trusted, overruled, in_order, settings)
 
     # Labels that may be pure noise earn hardly any confidence, but a prediction keeps its winner.
     certainty = np.maximum(judgement.certainty * np.clip(judgement.signal / SIGNAL_THRESHOLD, 0, 1) ** 2, 0.01)

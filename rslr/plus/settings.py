@@ -20,7 +20,6 @@ class PlusSettings(Settings):
     sample_groups: bool = setting(True, "Sample the classes of small groups of source rows")
     judge_labels: bool = setting(True, "Judge each source label by the other rows; false believes them all")
     learn_transitions: bool = setting(True, "Estimate which classes are confused; false assumes even noise")
-    hedge: bool = setting(True, "Leave the given labels a share of the labels that adaptation trains on")
     align_domains: bool = setting(True, "Remove the offset between the domains")
     propagate: bool = setting(True, "Smooth the predictions over the target's graph")
     estimate_proportions: bool = setting(True, "Estimate the target's class proportions; false forces balance")
