@@ -40,9 +40,9 @@ class Confusions:
             return cls(counts, rate, 1e8, 1e8)
         s, a = np.logspace(1.5, 3, 4)[:, None], np.logspace(-1, 4, 11)[:, None]
         by_steadiness = _log_rising(s * (1 - rate), right) + _log_rising(s * rate, wrong) - _log_rising(s, totals)
-        seen = counts[(counts > 1e-2) & ~np.eye(n_classes, dtype=bool)]  # with many classes, most cells are empty
-        seen_wrong = np.where(counts > 1e-2, counts, 0).sum(axis=1) - np.where(right > 1e-2, right, 0)
-        by_scatter = _log_rising(a / (n_classes - 1), seen).sum(axis=1) - _log_rising(a, seen_wrong).sum(axis=1)
+        seen = (counts > 1e-2) & ~np.eye(n_classes, dtype=bool)  # with many classes, most cells are empty
+        cells, seen_wrong = counts[seen], counts.sum(axis=1, where=seen)
+        by_scatter = _log_rising(a / (n_classes - 1), cells).sum(axis=1) - _log_rising(a, seen_wrong).sum(axis=1)
         return cls(counts, rate, s.item(by_steadiness.sum(axis=1).argmax()), a.item(by_scatter.argmax()))
 
     def _probability(self, labels: np.ndarray, cell: np.ndarray, right: np.ndarray, totals: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from .confusions import Confusions
 from .graphs import averaging, neighbour_graph
 from .regression import Ridge
 from .rows import as_shares, evenly, one_hot, softmax
-from .sampling import sample_classes
+from .sampling import DOUBT, sample_classes
 from .settings import PlusSettings
 
 # %% ../../nbs/plus/09_labels.ipynb #c06
@@ -113,13 +113,14 @@ def judge(
 
     sampled = sample_classes(z, average, votes, believed, settings)
     posteriors = np.where(believed[:, None], shares, sampled)
+    by_label = sparse.csr_array(doubted_votes.T)
     for step in range(3):
         counted = _least_flattering(posteriors, doubted_votes)
-        confusions = Confusions.fit((sparse.csr_array(doubted_votes.T) @ counted).T, learn=settings.learn_transitions)
+        confusions = Confusions.fit((by_label @ counted).T, learn=settings.learn_transitions)
         log_likelihood = confusions.log_likelihood(doubted_votes, counted)
         log_likelihood[exact] = np.log(shares[exact] + 1e-12)
         if step == 0:  # the row's own votes went into its group's class, and are divided out
-            own_part = np.where(believed[:, None], shares + 1e-3, softmax(log_likelihood))
+            own_part = np.where(believed[:, None], shares + DOUBT, softmax(log_likelihood))
             witnesses.append(_floored_log(as_shares(sampled / own_part)))
         heard = [*witnesses, ridge.leave_one_out(posteriors), _floored_log(average @ posteriors)]
         logits = np.zeros_like(posteriors)

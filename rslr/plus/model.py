@@ -16,7 +16,7 @@ from .embedding import domain_offset, embed, fit_embedding, lifted, project
 from .labels import Judgement, judge
 from .proportions import label_shift_bias
 from .regression import expand, fit_basis, fit_plain
-from .rows import Arrays, as_shares, one_hot, softmax
+from .rows import Arrays, as_shares, membership, one_hot, softmax
 from .settings import PlusSettings
 from .target import fit_adapted, logits_of
 
@@ -99,10 +99,8 @@ def _checked_votes(votes: np.ndarray, trusted: np.ndarray | None, n_rows: int) -
 def _pool_votes(group: np.ndarray, votes: np.ndarray, trusted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Votes and trust of each `group` of identical rows. A trusted vote silences the others in its group."""
     group_trusted = np.bincount(group, weights=trusted) > 0
-    pooled = np.zeros((len(group_trusted), votes.shape[1]), np.float32)
-    row, label = np.nonzero(votes * (trusted == group_trusted[group])[:, None])
-    np.add.at(pooled, (group[row], label), votes[row, label])
-    return pooled, group_trusted
+    heard = votes * (trusted == group_trusted[group])[:, None]
+    return membership(group, len(group_trusted)) @ heard, group_trusted
 
 
 def _label_issues(votes: np.ndarray, posteriors: np.ndarray, trusted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -85,7 +85,7 @@ def fit_adapted(
 
 # %% ../../nbs/plus/11_target.ipynb #c14
 def joined_scores(arrays: Arrays, z: np.ndarray, own_scores: np.ndarray) -> np.ndarray:
-    """What `diffuse` would give each row of `z` if it joined the target's graph with its `own_scores`."""
+    """About what `diffuse` would give each row of `z` if it joined the target's graph with its `own_scores`."""
     edges = link(
         *nearest(z.astype(np.float32), arrays["anchors"], int(arrays["neighbours"][0])), len(arrays["anchors"])
     )
