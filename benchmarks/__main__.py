@@ -16,6 +16,7 @@ BENCHMARKS = {
     for module, names in {
         "epochs": ("digit_epoch", "resnet_epoch", "dann_epoch"),
         "parts": ("extraction", "augmentation", "estimator"),
+        "launches": ("launches",),
         "interfaces": ("commands", "cold_run"),
         "scale": ("estimator_scale", "adapt_scale", "digit_scale"),
     }.items()

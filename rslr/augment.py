@@ -13,13 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .devices import upload
+
 # %% ../nbs/03_augment.ipynb #c06
 N_DRAWS = 10
 GREY = 127
-
-
-def _beside(values: Tensor, images: Tensor) -> Tensor:
-    return values.to(images.device, non_blocking=True)
 
 
 def centre_view(images: Tensor, size: int) -> Tensor:
@@ -37,9 +35,9 @@ def weak_view(images: Tensor, draws: Tensor, *, size: int, mirror: bool) -> Tens
     if images.is_cpu and size > 64:  # copying a large window row by row is three times faster than indexing it
         crops = (window[:, top, left] for window, (top, left) in zip(windows, corners.tolist(), strict=True))
         return torch.stack([crop.flip(2) if flip else crop for crop, flip in zip(crops, mirrored_mask, strict=True)])
-    top, left = _beside(corners, images).T
+    top, left, mirrored = upload(torch.column_stack([corners, mirrored_mask]), images.device).T
     views = windows[torch.arange(len(images), device=images.device), :, top, left].contiguous()
-    return torch.where(_beside(mirrored_mask, images).view(-1, 1, 1, 1), views.flip(3), views) if mirror else views
+    return torch.where(mirrored.bool().view(-1, 1, 1, 1), views.flip(3), views) if mirror else views
 
 # %% ../nbs/03_augment.ipynb #c09
 def _luma(images: Tensor) -> Tensor:
@@ -104,7 +102,7 @@ def _warp(images: Tensor, kinds: Tensor, strength: Tensor) -> Tensor:
     n, _, size, _ = images.shape
     amounts = F.one_hot(kinds, len(GEOMETRY_OPERATIONS)) * (2 * strength[:, None] - 1)
     limits = torch.tensor([math.radians(30), 0.3, 0.3, 0.3 * size, 0.3 * size])
-    angle, shear_x, shear_y, move_x, move_y = _beside(amounts * limits, images).T[..., None, None]
+    angle, shear_x, shear_y, move_x, move_y = upload(amounts * limits, images.device).T[..., None, None]
     x = torch.arange(size, device=images.device) - (size - 1) / 2
     y, centre = x[:, None], size / 2 + 1  # one more for the grey frame
     column = (angle.cos() * x + (move_x + centre)) + (shear_x - angle.sin()) * y
@@ -118,9 +116,9 @@ def _random_operation(images: Tensor, choice: Tensor, strength: Tensor) -> Tenso
     n_colour = len(COLOUR_OPERATIONS)
     kinds, order = (choice * (n_colour + len(GEOMETRY_OPERATIONS))).long().sort(stable=True)
     counts = kinds.clamp(max=n_colour).bincount(minlength=n_colour + 1).tolist()
-    strength, device_order = strength[order], _beside(order, images)
-    *groups, to_warp = images.index_select(0, device_order).split(counts)
-    strengths = _beside(strength, images).view(-1, 1, 1, 1).split(counts)
+    strength, (there, back) = strength[order], upload(torch.stack([order, order.argsort()]), images.device)
+    *groups, to_warp = images.index_select(0, there).split(counts)
+    strengths = upload(strength, images.device).view(-1, 1, 1, 1).split(counts)
     results = [
         operation(group, its_strength)
         for operation, group, its_strength in zip(COLOUR_OPERATIONS.values(), groups, strengths, strict=False)
@@ -128,11 +126,11 @@ def _random_operation(images: Tensor, choice: Tensor, strength: Tensor) -> Tenso
     ]
     if len(to_warp):
         results.append(_warp(to_warp, kinds[-len(to_warp) :] - n_colour, strength[-len(to_warp) :]))
-    return torch.cat(results).index_select(0, _beside(order.argsort(), images))
+    return torch.cat(results).index_select(0, back)
 
 
 def _cutout(images: Tensor, draws: Tensor) -> Tensor:
-    size, draws = images.shape[-1], _beside(draws, images)
+    size, draws = images.shape[-1], upload(draws, images.device)
     pixels = torch.arange(size, device=images.device) + 0.5
     inside = ((pixels - size * draws[:, 1:, None]).abs() < size * draws[:, :1, None] / 4).view(torch.uint8)
     square = inside[:, :1, :, None] & inside[:, 1:, None, :]

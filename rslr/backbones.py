@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from .errors import InputError
 from .storage import atomic, cache_root, digest, file_digest
+from .tasks import architecture_of
 
 # %% ../nbs/engine/19_backbones.ipynb #c05
 def _create(architecture: str, size: int, **options: Any) -> Any:
@@ -101,8 +102,8 @@ def _fetch_weights(architecture: str, size: int, weights: Path | None) -> tuple[
 
 def load_backbone(name: str, size: int, weights: str | None = None) -> Backbone:
     """The timm model or weights file `name`, for images of `size` pixels."""
-    if Path(name).suffix in (".safetensors", ".pth", ".pt", ".bin"):
-        name, weights = Path(name).stem, name
+    if architecture_of(name) != name:
+        name, weights = architecture_of(name), name
     local = Path(weights).expanduser() if weights else None
     if local and not local.is_file():
         raise InputError(f"The weights file {local} does not exist.")

@@ -14,7 +14,7 @@ from typing import Any
 from .errors import InputError, check_choice
 from .methods import ByTags, find_method, matching
 from .settings import DataSettings, Settings, setting
-from .tasks import DIGIT_NETWORKS, TASKS
+from .tasks import DIGIT_NETWORKS, TASKS, architecture_of, family_of
 
 # %% ../nbs/engine/05_config.ipynb #c05
 _DATASET_DEFAULTS: ByTags = {
@@ -23,6 +23,11 @@ _DATASET_DEFAULTS: ByTags = {
     "digits": {"backbone": "digit_cnn", "source_size": 4000, "target_size": 4000},
     "demo": {"backbone": "mini_cnn", "source_size": 4000, "target_size": 0},
 }
+_FINE_TUNING_DEFAULTS: ByTags = {
+    "resnet+finetune": {"lr_extractor": 0.001, "lr_head": 0.01},
+    "transformer+finetune": {"optimizer": "adamw", "lr_extractor": 1e-5, "lr_head": 1e-3},
+}
+_SEEN_FINE_TUNED = ("resnet18.tv_in1k", "resnet50.tv_in1k")
 
 
 def _names(group: Any) -> list[str]:
@@ -43,7 +48,7 @@ class Config(Settings):
     epochs: int | None = setting(None, "Epochs; unset takes the method's default", low=1)
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps")
     out: str | None = setting(None, "Folder for the results; unset is a new one under runs/")
-    preset: str | None = setting(None, "Named group of settings, such as authors")
+    preset: str | None = setting(None, "Named group of settings, such as paper or authors")
     changes: tuple[tuple[str, Any], ...] = ()
 
     def __init__(self, *, changes: tuple[tuple[str, Any], ...] = (), **values: Any) -> None:
@@ -82,9 +87,14 @@ class Config(Settings):
 
     def _values(self) -> dict[str, Any]:
         method, tags = find_method(self.method), TASKS[self.task].tags | {self.mode, self.noise_type}
-        values = matching(_DATASET_DEFAULTS, tags) | matching(method.defaults, tags)
-        values |= matching(method.presets[self.preset], tags) if self.preset else {}
-        values |= {name: getattr(self, name) for name in ("backbone", "epochs") if getattr(self, name)}
+        layers = (_DATASET_DEFAULTS, _FINE_TUNING_DEFAULTS, method.defaults, method.presets.get(self.preset or "", {}))
+        given = {name: getattr(self, name) for name in ("backbone", "epochs") if getattr(self, name)}
+
+        def laid(tags: set[str]) -> dict[str, Any]:
+            return {name: value for layer in layers for name, value in matching(layer, tags).items()} | given
+
+        backbone = laid(tags)["backbone"]
+        values = laid(tags | {architecture_of(backbone), family_of(backbone)})
         if values["backbone"] in DIGIT_NETWORKS:
             values["image_size"] = DIGIT_NETWORKS[values["backbone"]]
         values |= dict(self.changes)
@@ -99,6 +109,11 @@ class Config(Settings):
     def backbone_name(self) -> str:
         """The backbone that was asked for, or the data set's default."""
         return self._values()["backbone"]
+
+    def automatic_mode(self, *, on_gpu: bool) -> str:
+        """What `auto` stands for: fine-tuning only where that has been seen to work."""
+        seen = find_method(self.method).seen_fine_tuned and architecture_of(self.backbone_name) in _SEEN_FINE_TUNED
+        return "finetune" if self.backbone_name in DIGIT_NETWORKS or (on_gpu and seen) else "frozen"
 
     @property
     def data(self) -> DataSettings:

@@ -16,7 +16,7 @@ from .errors import InputError
 from .folders import class_folders
 from .images import ImageSet, from_files
 from .lists import read_list
-from .noise import add_noise
+from .noise import add_noise, damage_some
 from .photo_sets import PHOTO_SETS, domain_folder
 from .progress import SILENT, Progress
 from .randomness import generator
@@ -36,6 +36,7 @@ class Inputs:
     votes: np.ndarray | None = None  # (n, K) counts, where an image was labelled several times
     trusted_mask: np.ndarray | None = None  # labels that the user has confirmed
     labels_before: np.ndarray | None = None  # the labels before any correction; -1 where there was none
+    listed_rates: tuple[float, float] | None = None  # a list's shares of wrong labels and damaged images
 
     def fingerprint(self) -> str:
         votes = None if self.votes is None else np.stack([*self.votes.nonzero(), self.votes[self.votes != 0]])
@@ -107,10 +108,10 @@ def _subset(idx: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     return idx[np.sort(rng.permutation(len(idx))[:size])] if size else idx
 
 
-def _listed(split: _Labelled, file: str, domain: str, n_classes: int) -> tuple[_Labelled, np.ndarray]:
-    idx, labels = read_list(Path(file).expanduser(), domain, split.images.names, split.labels, n_classes)
-    order = np.lexsort((labels, idx))
-    return split.take(idx[order]), labels[order]
+def _listed(split: _Labelled, file: str, domain: str, n_classes: int) -> tuple[_Labelled, np.ndarray, np.ndarray]:
+    columns = read_list(Path(file).expanduser(), domain, split.images.names, split.labels, n_classes)
+    idx, labels, damaged_mask = (column[np.lexsort(columns[::-1])] for column in columns)
+    return _Labelled(damage_some(split.images.take(idx), damaged_mask), split.labels[idx]), labels, damaged_mask
 
 
 def load_benchmark(config: Config, progress: Progress = SILENT) -> Benchmark:
@@ -120,11 +121,11 @@ def load_benchmark(config: Config, progress: Progress = SILENT) -> Benchmark:
     task, data = TASKS[config.task], config.data
     splits, classes, official = (_read_digits if task.digits else _read_photos)(task, progress)
     source, target, *held_out = (split.by_content() for split in splits)
-    listed_labels = None
+    listed_labels, listed_rates = None, None
     if data.source_list:
-        source, listed_labels = _listed(source, data.source_list, task.source, len(classes))
+        source, listed_labels, damaged_mask = _listed(source, data.source_list, task.source, len(classes))
     if data.target_list:
-        target, _ = _listed(target, data.target_list, task.target, len(classes))
+        target, *_ = _listed(target, data.target_list, task.target, len(classes))
 
     order = generator(data.noise_seed, "class order").permutation(len(classes))
     present = order[::-1][: max(1, int(len(classes) * (1 - data.missing_classes)))]
@@ -148,5 +149,6 @@ def load_benchmark(config: Config, progress: Progress = SILENT) -> Benchmark:
         )
     else:
         images, noisy_labels = source.images, listed_labels[source_idx]
-    inputs = Inputs(images, noisy_labels, target.images, classes)
+        listed_rates = float(np.mean(noisy_labels != source.labels)), float(damaged_mask[source_idx].mean())
+    inputs = Inputs(images, noisy_labels, target.images, classes, listed_rates=listed_rates)
     return Benchmark(inputs, test.images, Truth(source.labels, target.labels, test.labels), official)

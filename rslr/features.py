@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from .augment import N_DRAWS, centre_view, strong_view
 from .backbones import Backbone
 from .cache import Rows, cached_rows
-from .devices import keep_freed_memory, mixed_precision, uses_bfloat16
+from .devices import half_precision, keep_freed_memory, mixed_precision
 from .progress import SILENT, Progress
 from .randomness import generator
 from .storage import digest
@@ -69,13 +69,9 @@ class FeatureExtractor:
 
     def cached(self, pixels: Rows, keys: list[str], view: int = 0, progress: Progress = SILENT) -> Rows:
         """Features (n, feature_dim) of one view of all `pixels`."""
-        recipe = (
-            self.backbone.fingerprint,
-            pixels.shape[-1],
-            view,
-            bool(view) and self.mirror,
-            uses_bfloat16(self.device),
-        )
+        half = half_precision(self.device)
+        mirrored, precision = bool(view) and self.mirror, half is not None and str(half)
+        recipe = (self.backbone.fingerprint, pixels.shape[-1], view, mirrored, precision)
         return cached_rows(
             f"features-v1-{digest(*recipe)}",
             keys,

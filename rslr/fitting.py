@@ -24,7 +24,7 @@ from .errors import TrainingError
 from .images import ImageSet
 from .methods import find_method
 from .models import Model
-from .problem import Problem, build_domain, build_problem, infer, stored_side
+from .problem import Problem, build_domain, build_problem, classify, stored_side
 from .progress import SILENT, Progress
 from .records import RECORD_FORMAT, versions
 from .storage import cache_root, digest
@@ -81,10 +81,8 @@ def fitting(
                 build_domain(test, config, backbone, strong=False, progress=progress) if held_out else problem.target
             )
             trainer = Trainer(config.seed, monitor=domain, checkpoints=checkpoints, progress=progress)
-            predictor = find_method(config.method).load()(problem, config.settings, trainer).eval()
-            features = infer(predictor.extractor, domain)
-            with torch.no_grad():
-                probs = torch.cat([predictor.head(batch).softmax(1) for batch in features.split(4096)])
+            predictor = find_method(config.method).load()(problem, config.settings, trainer)
+            features, probs = classify(predictor, domain)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 f"{config.device} ran out of memory. Lower batch_size or image_size, or use mode frozen."

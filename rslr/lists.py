@@ -52,22 +52,24 @@ def _class_numbers(rows: list[ListRow], folders: np.ndarray, n_classes: int, fil
 
 def read_list(
     path: Path, domain: str, names: list[str], folders: np.ndarray, n_classes: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Positions in `names` of the images that the list at `path` names, and the labels that it gives them."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Positions in `names` of the images that the list at `path` names, their labels, and which are to be damaged."""
     try:
         rows = parse_list(path.read_text(encoding="utf-8-sig"), str(path))
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read the list file {path} as UTF-8 text: {error}") from error
     position = {tuple(name.split("/")[-2:]): i for i, name in enumerate(names)}
-    idx = []
+    damaged = {(folder, f"{Path(file).stem}_corrupted{Path(file).suffix}"): i for (folder, file), i in position.items()}
+    found, idx, damaged_mask = damaged | position, [], []
     for row in rows:
         parts = row.path.split("/")
         above = [plain_name(part) for part in parts[:-2] if part not in ("", ".", "images")]
-        if tuple(parts[-2:]) not in position or (above and above[-1] != plain_name(domain)):
+        if tuple(parts[-2:]) not in found or (above and above[-1] != plain_name(domain)):
             raise InputError(f"{path}, line {row.line}: {row.path} is not an image of the domain {domain}.")
-        idx.append(position[tuple(parts[-2:])])
+        idx.append(found[tuple(parts[-2:])])
+        damaged_mask.append(tuple(parts[-2:]) not in position)
     class_of = _class_numbers(rows, folders[idx], n_classes, str(path))
     for row in rows:
         if row.label not in class_of:
             raise InputError(f"{path}, line {row.line}: no class has the number {row.label}.")
-    return np.array(idx), np.array([class_of[row.label] for row in rows])
+    return np.array(idx), np.array([class_of[row.label] for row in rows]), np.array(damaged_mask)

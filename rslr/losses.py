@@ -14,9 +14,11 @@ from torch.nn import functional as F
 
 # %% ../nbs/08_losses.ipynb #c06
 def summed_cross_entropy(logits: Tensor, targets: Sequence[Tensor]) -> Tensor:
-    """Split `logits` into one batch per entry of `targets`, and add the batches' mean cross-entropies."""
-    batches = zip(logits.split([len(target) for target in targets]), targets, strict=True)
-    return torch.stack([F.cross_entropy(batch, target) for batch, target in batches if len(target)]).sum()
+    """Split `logits` into one batch per entry of `targets`, and add their cross-entropies. Samples weigh the same."""
+    sizes = [len(target) for target in targets]
+    batches = zip(logits.split(sizes), targets, strict=True)
+    sums = [F.cross_entropy(batch, target, reduction="sum") for batch, target in batches if len(target)]
+    return torch.stack(sums).sum() / max(sizes)
 
 # %% ../nbs/08_losses.ipynb #c09
 def refined_targets(labels: Tensor, probs: Tensor, clean_probs: Tensor, *, temperature: float = 0.5) -> Tensor:

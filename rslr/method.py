@@ -6,6 +6,8 @@
 __all__ = ['LNets', 'Stream', 'propose', 'selected_stream', 'Split', 'split_source', 'fit_rslr']
 
 # %% ../nbs/10_method.ipynb #c03
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,14 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .division import Division, divide, looks_clean
+from .division import Division, divide
 from .labelling import Proposals, propose_by_agreement, propose_by_confidence
 from .losses import mean_entropy, refined_targets, summed_cross_entropy
 from .networks import Predictor, three_layer_head
 from .problem import Domain, Problem, View, infer
 from .rebalancing import gamma_at, select
 from .settings import RSLRSettings
-from .training import Trainer, sgd
+from .training import Trainer, adopt_statistics, batches, made_ahead, sgd
 
 # %% ../nbs/10_method.ipynb #c06
 class LNets(nn.Module):
@@ -43,6 +45,15 @@ class Stream:
     idx: Tensor
     targets: Tensor
     view: View
+    repeats: bool = True  # whether a phase may go through it more than once
+
+    def batch_size(self, full: int, steps: int) -> int:
+        return full if self.repeats else min(full, math.ceil(len(self.idx) / max(1, steps)))
+
+    def draw(self, batch_size: int, steps: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The inputs and targets of each of `steps` batches."""
+        drawn = batches(self.idx, batch_size, steps)
+        return zip(made_ahead(lambda idx: self.domain.view(idx, self.view), drawn), self.targets[drawn], strict=True)
 
     def as_labels(self) -> Tensor:
         """The label of every sample in the stream, and -1 for the rest of the domain."""
@@ -63,7 +74,8 @@ def selected_stream(
     """The balanced best of the `proposals` for `idx` that passed, to be learnt on the strong view."""
     passed = np.flatnonzero(proposals.passed_mask)
     labels, confidence = proposals.labels[passed], proposals.confidence[passed]
-    chosen = passed[select(labels, confidence, gamma=gamma, n_classes=n_classes, rebalance=settings.rebalance)]
+    rule = {"rebalance": settings.rebalance, "rank_within_class": settings.rank_within_class}
+    chosen = passed[select(labels, confidence, gamma=gamma, n_classes=n_classes, **rule)]
     targets = idx.new_zeros(len(domain)).index_copy(0, idx, torch.as_tensor(proposals.labels, device=idx.device))
     return Stream(domain, idx[torch.as_tensor(chosen, device=idx.device)], targets, "strong")
 
@@ -83,7 +95,6 @@ def split_source(lnets: LNets, problem: Problem, gamma: float, settings: RSLRSet
     logits = infer(lnets, source).unbind(1)
     divisions = [divide(F.cross_entropy(own, labels, reduction="none").cpu().numpy()) for own in logits]
     clean_masks = np.stack([division.clean_probs > settings.tau for division in divisions])
-    clean_masks |= np.array([[looks_clean((own.argmax(1) == labels).cpu().numpy())] for own in logits])
     if problem.trusted_mask is not None:
         clean_masks |= problem.trusted_mask
     doubted_mask = ~clean_masks.all(0) & settings.recycle
@@ -94,7 +105,7 @@ def split_source(lnets: LNets, problem: Problem, gamma: float, settings: RSLRSet
         its_proposals = replace(proposals, passed_mask=proposals.passed_mask & ~clean_mask[doubted_mask])
         recycled = selected_stream(source, doubted_idx, its_proposals, gamma, problem.n_classes, settings)
         clean = Stream(source, everything[torch.as_tensor(clean_mask)], labels, "weak")
-        splits.append(Split(division, clean, recycled, own.softmax(1)))
+        splits.append(Split(division, clean, replace(recycled, repeats=False), own.softmax(1)))
     return splits
 
 
@@ -117,15 +128,20 @@ def fit_rslr(problem: Problem, settings: RSLRSettings, trainer: Trainer) -> Pred
     state = [lnets, tnet, optimizer]
 
     def train(name: str, head: nn.Module, streams: list[Stream], *, warm_up: bool = False) -> None:
-        def loss_of(*batches: Tensor) -> Tensor:
-            parts = list(zip(streams, batches, strict=True))
-            logits = head(extractor(torch.cat([stream.domain.view(idx, stream.view) for stream, idx in parts])))
-            loss = summed_cross_entropy(logits, [stream.targets[idx] for stream, idx in parts])
+        def loss_of(*parts: tuple[Tensor, Tensor]) -> Tensor:
+            inputs, targets = zip(*parts, strict=True)
+            logits = head(extractor(torch.cat(inputs)))
+            loss = summed_cross_entropy(logits, targets)
             return loss - mean_entropy(logits) if warm_up and settings.confidence_penalty else loss
 
         rates = replace(settings, schedule="constant") if warm_up else settings
-        positions = [stream.idx for stream in streams]
-        trainer.phase(name, loss_of, positions, networks=[extractor, head], optimizer=optimizer, settings=rates)
+        steps = math.ceil(len(streams[0].idx) / settings.batch_size)
+        drawn = [stream.draw(stream.batch_size(settings.batch_size, steps), steps) for stream in streams]
+        trainer.descend(name, loss_of, drawn, steps, networks=[extractor, head], optimizer=optimizer, settings=rates)
+
+    def about_to_label(domain: Domain) -> None:
+        if settings.domain_statistics:
+            adopt_statistics(lnets, domain)
 
     everything = Stream(problem.source, problem.source_idx, problem.noisy_labels, "weak")
     for _ in trainer.epochs("warm-up", settings.warmup_epochs, state=state, predictor=Predictor(extractor, heads[0])):
@@ -134,12 +150,16 @@ def fit_rslr(problem: Problem, settings: RSLRSettings, trainer: Trainer) -> Pred
 
     for epoch in trainer.epochs("self-training", settings.epochs, state=state, predictor=predictor):
         gamma = gamma_at(epoch, start=settings.gamma_start, step=settings.gamma_step, limit=settings.gamma_limit)
+        about_to_label(problem.source)
         splits = split_source(lnets, problem, gamma, settings)
+        about_to_label(problem.target)
         proposals = propose(lnets, problem.target, problem.target_idx, settings)
         target = selected_stream(problem.target, problem.target_idx, proposals, gamma, problem.n_classes, settings)
 
         for number, (head, own, peer) in enumerate(zip(heads, splits, reversed(splits), strict=True), 1):
             train(f"lnet{number}", head, [_clean_stream(peer, own, settings), peer.recycled, target])
+        if epoch == 0 and settings.tnet_starts_as_lnet:
+            tnet.load_state_dict(heads[-1].state_dict())
         on_source = not len(target.idx) or (epoch == 0 and settings.tnet_starts_on_source)
         train("tnet", tnet, [splits[0].clean if on_source else replace(target, view="weak")])
 

@@ -32,6 +32,7 @@ class Method:
     told_noise_rate: bool = False
     strong_views: bool = False
     frozen_only: bool = False
+    seen_fine_tuned: bool = False  # it has been seen to learn with a fine-tuned ResNet, so `auto` may choose that
 
     def load(self) -> Callable[..., Any]:
         return resolve_name(self.fit) if isinstance(self.fit, str) else self.fit
@@ -63,12 +64,13 @@ RSLR = Method(
     "rslr",
     "rslr.method:fit_rslr",
     RSLRSettings,
+    revision=2,
     strong_views=True,
+    seen_fine_tuned=True,
     defaults={
-        "digits": {"batch_size": 128, "gamma_start": 0.1, "warmup_epochs": 5, "epochs": 16} | _DIGIT_RATES,
+        "digits": {"batch_size": 128, "gamma_start": 0.1, "warmup_epochs": 5, "epochs": 16},
+        "digit_cnn": _DIGIT_RATES,
         "demo": {
-            "lr_extractor": 0.01,
-            "lr_head": 0.1,
             "batch_size": 64,
             "gamma_start": 0.4,
             "warmup_epochs": 4,
@@ -80,10 +82,11 @@ RSLR = Method(
 
 # The step budget that `source_only` and every baseline share, where it is not `BudgetSettings`' own.
 BUDGET: ByTags = {
-    "photos+finetune": {"epochs": 50, "lr_extractor": 0.001},
-    "digits": {"batch_size": 64, "steps_per_epoch": 60},
+    "digits": {"batch_size": 64},
 }
-SOURCE_ONLY = Method("source_only", "rslr.source_only:fit_source_only", defaults=BUDGET)
+SOURCE_ONLY = Method(
+    "source_only", "rslr.source_only:fit_source_only", revision=2, defaults=BUDGET, seen_fine_tuned=True
+)
 
 # %% ../nbs/engine/04_methods.ipynb #c09
 _BUILT_IN: tuple[str, ...] = (

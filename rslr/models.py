@@ -24,7 +24,7 @@ from .errors import InputError
 from .features import FeatureExtractor, inference_batch
 from .images import ImageSet, decode_all
 from .networks import Predictor
-from .problem import Domain, FeatureDomain, PixelDomain, infer
+from .problem import Domain, FeatureDomain, PixelDomain, classify
 from .progress import SILENT, Progress
 
 # %% ../nbs/engine/23_models.ipynb #c05
@@ -139,6 +139,6 @@ class Model:
                     domain = FeatureDomain([extractor.compute(pixels, [], view=0)], where, dropout=0)
                 else:
                     domain = PixelDomain(pixels, where, size=self.size, mirror=False)
-                probs.append(infer(self.predictor, domain).softmax(1).cpu().numpy())
+                probs.append(classify(self.predictor, domain)[1].cpu().numpy())
                 bar.update(len(pixels))
         return np.concatenate(probs)

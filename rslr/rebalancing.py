@@ -22,9 +22,19 @@ def take_best(labels: np.ndarray, confidence: np.ndarray, quota: int | np.ndarra
     return np.sort(order[rank_in_class < (quota[ordered_labels] if isinstance(quota, np.ndarray) else quota)])
 
 
-def select(labels: np.ndarray, confidence: np.ndarray, *, gamma: float, n_classes: int, rebalance: bool) -> np.ndarray:
+def select(
+    labels: np.ndarray,
+    confidence: np.ndarray,
+    *,
+    gamma: float,
+    n_classes: int,
+    rebalance: bool,
+    rank_within_class: bool = False,
+) -> np.ndarray:
     """Positions of the samples to train on, among the N_c that passed the test."""
-    budget = gamma * len(labels) + 1e-9  # 0.1 + 0.05 * 12 must count as 0.7
+    gamma += 1e-12  # 0.1 + 0.05 * 12 must count as 0.7
     if rebalance:
-        return take_best(labels, confidence, int(budget / n_classes) + 1)
-    return take_best(np.zeros_like(labels), confidence, int(budget))
+        return take_best(labels, confidence, int(gamma * len(labels) / n_classes) + 1)
+    if rank_within_class:
+        return take_best(labels, confidence, (gamma * np.bincount(labels)).astype(int) + 1)
+    return take_best(np.zeros_like(labels), confidence, int(gamma * len(labels)))

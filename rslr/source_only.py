@@ -32,6 +32,6 @@ def fit_source_only(problem: Problem, settings: BudgetSettings, trainer: Trainer
             networks=[predictor],
             optimizer=optimizer,
             settings=settings,
-            steps=settings.steps_per_epoch,
+            steps=settings.epoch_steps(len(problem.source)),
         )
     return predictor

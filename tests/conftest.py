@@ -39,17 +39,26 @@ def real_data(monkeypatch):
     return need
 
 
-@pytest.fixture(scope="session")
-def tiny_backbone(tmp_path_factory):
-    """Settings for a very small timm model with local, seeded weights."""
+def seeded_backbone(folder, architecture, **options):
     import timm
     import torch
     from safetensors.torch import save_file
 
     torch.manual_seed(0)
-    file = tmp_path_factory.mktemp("weights") / "test_resnet.safetensors"
-    save_file(timm.create_model("test_resnet").state_dict(), file)
-    return {"backbone": str(file), "image_size": 32, "device": "cpu"}
+    file = folder / f"{architecture}.safetensors"
+    save_file(timm.create_model(architecture, **options).state_dict(), file)
+    return {"backbone": str(file), "image_size": 32}
+
+
+@pytest.fixture(scope="session")
+def tiny_backbone(tmp_path_factory):
+    """Settings for a very small timm model with local, seeded weights."""
+    return seeded_backbone(tmp_path_factory.mktemp("weights"), "test_resnet") | {"device": "cpu"}
+
+
+@pytest.fixture(scope="session")
+def tiny_transformer(tmp_path_factory):
+    return seeded_backbone(tmp_path_factory.mktemp("weights"), "test_vit")
 
 
 @pytest.fixture(scope="session")

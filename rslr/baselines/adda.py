@@ -14,7 +14,7 @@ from torch import Tensor
 from .adversary import new_discriminator, ramp
 from .catalogue import ADDASettings
 from .dann import adversarial_loss
-from .learner import Learner, budget, divide_steps
+from .learner import Learner, divide_steps
 from ..networks import Predictor
 from ..problem import Problem
 from ..training import Trainer
@@ -23,8 +23,8 @@ from ..training import Trainer
 def fit_adda(problem: Problem, settings: ADDASettings, trainer: Trainer) -> Predictor:
     """Train on the source, then adapt the encoder to the target under a fixed head."""
     learner = Learner(problem, settings, trainer)
-    source_steps, target_steps = divide_steps(budget(settings), [settings.source_share, 1 - settings.source_share])
-    learner.minimise(lambda idx, _: learner.source_losses(idx).mean(), stage="source", steps=source_steps)
+    source_steps, target_steps = divide_steps(learner.budget, [settings.source_share, 1 - settings.source_share])
+    learner.minimise_on_source(lambda idx: learner.source_losses(idx).mean(), stage="source", steps=source_steps)
     source_encoder = deepcopy(learner.extractor).eval().requires_grad_(False)
     discriminator = new_discriminator(learner)
 

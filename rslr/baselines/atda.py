@@ -12,14 +12,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.optim.swa_utils import update_bn
 
 from .catalogue import ATDASettings
 from .learner import Learner
 from ..method import LNets
 from ..networks import Predictor
 from ..problem import Problem, infer
-from ..training import Trainer, batches
+from ..training import Trainer, adopt_statistics
 
 # %% ../../nbs/baselines/11_atda.ipynb #c04
 def agreed_labels(logits: Tensor, threshold: float) -> Tensor:
@@ -36,11 +35,12 @@ def overlap(first: Tensor, second: Tensor) -> Tensor:
 Reduce = Callable[[Tensor], Tensor]  # the losses (heads, n) of a batch to one number
 
 
-def _pseudo_label(labellers: LNets, problem: Problem, progress: float, threshold: float) -> Tensor:
+def _pseudo_label(labellers: LNets, problem: Problem, progress: float, settings: ATDASettings) -> Tensor:
     size = min(max(round(1.5 * progress * len(problem.target)), 5000), 40_000)
     pool = torch.randperm(len(problem.target))[:size].to(problem.device)
-    update_bn((problem.target.view(idx, "plain") for idx in batches(pool, 64, 8)), labellers)
-    labels = agreed_labels(infer(labellers, problem.target, idx=pool), threshold)
+    if settings.domain_statistics:
+        adopt_statistics(labellers, problem.target)
+    labels = agreed_labels(infer(labellers, problem.target, idx=pool), settings.confidence_threshold)
     return torch.full_like(problem.target_idx, -1).index_copy(0, pool, labels)
 
 
@@ -71,8 +71,8 @@ def tri_train(
     for epoch, train in learner.epochs("training", others):
         pseudo_labels = torch.full_like(problem.target_idx, -1)
         if epoch >= max(1, round(settings.burn_in * settings.epochs)):
-            progress, threshold = (epoch + 1) / settings.epochs, settings.confidence_threshold
-            pseudo_labels = _pseudo_label(LNets(learner.extractor, labellers), problem, progress, threshold)
+            progress = (epoch + 1) / settings.epochs
+            pseudo_labels = _pseudo_label(LNets(learner.extractor, labellers), problem, progress, settings)
             learner.trainer.note(target=pseudo_labels.short())
         train(partial(loss_of, pseudo_labels), [problem.source_idx, problem.target_idx[pseudo_labels >= 0]])
     return learner.predictor

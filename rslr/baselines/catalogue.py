@@ -84,7 +84,9 @@ def _baseline(
     tuned = {"photos+frozen": frozen or {}, "digits": digits or {}}
     defaults = {tags: {**BUDGET.get(tags, {}), **tuned.get(tags, {})} for tags in {**BUDGET, **tuned}}
     fit = f"rslr.baselines.{name}:fit_{name}"
-    return Method(name, fit, settings, defaults=defaults, told_noise_rate=told_noise_rate)
+    return Method(
+        name, fit, settings, defaults=defaults, told_noise_rate=told_noise_rate, revision=2, seen_fine_tuned=True
+    )
 
 
 _SLOW = {"lr_extractor": 0.003, "lr_head": 0.003}

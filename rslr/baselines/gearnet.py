@@ -11,7 +11,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from .catalogue import GearNetSettings
-from .learner import Learner, budget, divide_steps
+from .learner import Learner
 from .tcl import train_tcl
 from ..networks import Predictor
 from ..problem import Problem, infer
@@ -25,23 +25,22 @@ def symmetric_kl(logits: Tensor, other_logits: Tensor) -> Tensor:
 
 # %% ../../nbs/baselines/14_gearnet.ipynb #c08
 def _train_round(
-    problem: Problem, settings: GearNetSettings, trainer: Trainer, stage: str, steps: int, teacher: Predictor
+    problem: Problem, settings: GearNetSettings, trainer: Trainer, stage: str, teacher: Predictor
 ) -> Predictor:
     teacher_logits = infer(teacher, problem.target)
 
     def penalty(logits: Tensor, idx: Tensor) -> Tensor:
         return settings.consistency_weight * symmetric_kl(logits, teacher_logits[idx])
 
-    return train_tcl(Learner(problem, settings, trainer), settings, stage=stage, steps=steps, penalty=penalty)
+    return train_tcl(Learner(problem, settings, trainer), settings, stage=stage, penalty=penalty)
 
 
 def fit_gearnet(problem: Problem, settings: GearNetSettings, trainer: Trainer) -> Predictor:
     """TCL from source to target, then `round_trips` times back and forth."""
-    steps = iter(divide_steps(budget(settings), [1] * (1 + 2 * settings.round_trips)))
-    predictor = train_tcl(Learner(problem, settings, trainer), settings, stage="forward 0", steps=next(steps))
+    predictor = train_tcl(Learner(problem, settings, trainer), settings, stage="forward 0")
     for trip in range(1, settings.round_trips + 1):
         pseudo_labels = infer(predictor, problem.target).argmax(1)
         backward = replace(problem, source=problem.target, noisy_labels=pseudo_labels, target=problem.source)
-        predictor = _train_round(backward, settings, trainer, f"backward {trip}", next(steps), predictor)
-        predictor = _train_round(problem, settings, trainer, f"forward {trip}", next(steps), predictor)
+        predictor = _train_round(backward, settings, trainer, f"backward {trip}", predictor)
+        predictor = _train_round(problem, settings, trainer, f"forward {trip}", predictor)
     return predictor

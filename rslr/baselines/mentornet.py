@@ -40,8 +40,8 @@ def fit_mentornet(problem: Problem, settings: MentorNetSettings, trainer: Traine
     assert problem.noise_rate is not None
     learner, mentor = Learner(problem, settings, trainer), Mentor(1 - problem.noise_rate).to(problem.device)
 
-    def loss_of(source_idx: Tensor, _: Tensor) -> Tensor:
+    def loss_of(source_idx: Tensor) -> Tensor:
         losses = learner.source_losses(source_idx)
         return (losses * (mentor(losses) | (trainer.fraction < settings.burn_in))).mean()
 
-    return learner.minimise(loss_of, [mentor])
+    return learner.minimise_on_source(loss_of, [mentor])

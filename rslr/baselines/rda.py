@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .catalogue import RDASettings
-from .learner import Learner, budget, divide_steps
+from .learner import Learner, divide_steps
 from .mdd import train_mdd
 from ..errors import Collapsed
 from ..networks import Predictor
@@ -37,7 +37,7 @@ def _summed_losses(learner: Learner, steps: int) -> Tensor:
     problem, tally = learner.problem, nn.Module()  # a module, so that a checkpoint holds the sums
     sums = torch.zeros(len(problem.source), device=problem.device)
     tally.register_buffer("sums", sums)
-    for _, train in learner.epochs("filter", [tally], steps=steps, count=FILTER_READINGS):
+    for _, train in learner.epochs("filter", [tally], steps=steps, count=FILTER_READINGS, uses_target=False):
         train(lambda idx: learner.source_losses(idx).mean(), [problem.source_idx])
         sums += learner.class_losses(infer(learner.predictor, problem.source), problem.source_idx)
     return sums
@@ -52,8 +52,9 @@ def fit_rda(problem: Problem, settings: RDASettings, trainer: Trainer) -> Predic
             f"At a noise rate of {problem.noise_rate:g}, RDA's filter keeps none of the {len(labels)} source images. "
             "Use a larger source, a lower rate or another method."
         )
-    filter_steps, steps = divide_steps(budget(settings), [settings.filter_share, 1 - settings.filter_share])
-    kept_idx = filter_source(_summed_losses(Learner(problem, settings, trainer), filter_steps), labels, quotas)
+    learner = Learner(problem, settings, trainer)
+    filter_steps, steps = divide_steps(learner.budget, [settings.filter_share, 1 - settings.filter_share])
+    kept_idx = filter_source(_summed_losses(learner, filter_steps), labels, quotas)
     learner = Learner(problem, settings, trainer)
     predictor = train_mdd(learner, settings, steps=steps, kept_idx=kept_idx, drop=problem.damage_rate)
     trainer.note(clean=torch.full_like(labels, -1).index_copy(0, kept_idx, labels[kept_idx]).short())

@@ -32,7 +32,6 @@ def train_tcl(
     settings: TCLSettings,
     *,
     stage: str = "training",
-    steps: int | None = None,
     penalty: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Predictor:
     """TCL, with an optional further `penalty(target logits, target_idx)`."""
@@ -48,7 +47,7 @@ def train_tcl(
         loss = loss + settings.entropy_weight * mean_entropy(target_logits)
         return loss + penalty(target_logits, target_idx) if penalty else loss
 
-    return learner.minimise(loss_of, [discriminator], stage=stage, steps=steps)
+    return learner.minimise(loss_of, [discriminator], stage=stage)
 
 
 def fit_tcl(problem: Problem, settings: TCLSettings, trainer: Trainer) -> Predictor:

@@ -170,6 +170,14 @@ def _check_importable(jobs: Sequence[Job]) -> None:
             )
 
 
+def _automatic_mode(studies: Sequence[Study], *, on_gpu: bool) -> str:
+    """One mode for the whole sweep, so that its rows can be compared."""
+    cells = (job for study in studies for job in study.jobs("finetune") if isinstance(job, Cell))
+    trainable = (cell.config for cell in cells if cell.settings["mode"] == "finetune")
+    seen = on_gpu and all(config.automatic_mode(on_gpu=True) == "finetune" for config in trainable)
+    return "finetune" if seen else "frozen"
+
+
 def _run_share(jobs: Sequence[Job], records: Records, device: str) -> list[Outcome]:
     return list(run_here(jobs, records, device))
 
@@ -190,9 +198,10 @@ def sweep(
     if workers is not None and workers < 0:
         raise InputError("workers must be at least 1, or 0 for one per GPU or core.")
     records = Records(Path(results).expanduser().absolute())
+    if slurm and slurm.gpus and device == "auto":
+        device = "cuda"  # a task whose GPU does not work must fail, not train on one core
     if mode == "auto":
-        on_gpu = slurm.gpus > 0 if slurm else _devices(device, 1)[0].startswith("cuda")
-        mode = "finetune" if on_gpu else "frozen"
+        mode = _automatic_mode(studies, on_gpu=(device if slurm else _devices(device, 1)[0]).startswith("cuda"))
     steps = plan(studies, mode, records)
     if dry_run:
         progress.say(listing(steps))

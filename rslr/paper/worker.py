@@ -11,6 +11,7 @@ from pkgutil import resolve_name
 
 import numpy as np
 from filelock import FileLock, Timeout
+from submitit.core.utils import UncompletedJobError
 
 from ..errors import Collapsed, InputError, TrainingError
 from .cells import Cell, Job, Measurement, Record, Records
@@ -67,6 +68,8 @@ class Worker:
                 return self._train(job) if isinstance(job, Cell) else self._measure(job)
         except Timeout:
             return Outcome(job.name, "busy")
+        except UncompletedJobError:  # Slurm's time is up: stop, and leave the checkpoint for the next sweep
+            raise
         except _Unavailable as error:
             return Outcome(job.name, "failed", str(error), lacks=needs(job))
         except (InputError, TrainingError) as error:

@@ -41,7 +41,7 @@ class PlusHead(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         arrays = {name: self.get_buffer(_PREFIX + name).numpy(force=True) for name in self.layout}
         probs = predict_proba(arrays, features.float().numpy(force=True))
-        return torch.from_numpy(probs).log().to(features.device)
+        return torch.from_numpy(probs).log().to(features.device, torch.float32)  # MPS has no float64
 
 # %% ../../nbs/plus/20_method.ipynb #c07
 def fit_arrays(
