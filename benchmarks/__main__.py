@@ -17,7 +17,7 @@ BENCHMARKS = {
         "epochs": ("digit_epoch", "resnet_epoch", "dann_epoch"),
         "parts": ("extraction", "augmentation", "estimator"),
         "launches": ("launches",),
-        "interfaces": ("commands", "cold_run"),
+        "interfaces": ("commands", "side_by_side", "cold_run"),
         "scale": ("estimator_scale", "adapt_scale", "digit_scale"),
     }.items()
     for name in names

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
 
 Item = Path | np.ndarray
+Size = tuple[int, int]  # the samples of a set, and of one batch of it
 
 
 def pil_views(size: int, *, digits: bool) -> dict[str, Callable]:
@@ -44,7 +45,7 @@ class Images(Dataset):
 
 
 class ConventionalEpoch:
-    """`sizes` fixes how many samples each set has, so that the optimiser steps equal those of the run compared with."""
+    """`sizes` fixes the samples and the batch of each set, so that the steps equal those of the run compared with."""
 
     def __init__(
         self, extractor: nn.Module, heads: list[nn.Module], views: dict[str, Callable], batch_size: int, workers: int
@@ -77,19 +78,15 @@ class ConventionalEpoch:
         chosen = [row[2] for rows in rounds for row in rows if row][:count]
         return [items[i] for i in chosen], [int(weak[i].argmax()) for i in chosen]
 
-    def train(self, head: nn.Module, sets: list[tuple[list[Item], list[int], str]]) -> None:
+    def train(self, head: nn.Module, sets: list[tuple[list[Item], list[int], str, int]]) -> None:
         self.networks.train()
         steps, loaders = math.ceil(len(sets[0][0]) / self.batch_size), []
-        for items, labels, view in sets:
+        for items, labels, view, width in sets:
             if items:
-                width = max(2, min(self.batch_size, len(items)))
                 order = np.resize(np.random.default_rng(0).permutation(len(items)), (steps, width)).tolist()
                 images = Images(items, labels, self.views[view])
                 loaders.append(DataLoader(images, batch_sampler=order, num_workers=self.workers))
         for parts in zip(*loaders, strict=True):
-            if len(parts) > 1:
-                with torch.no_grad():  # the authors' fourth pass, which predicts the clean batch
-                    head(self.extractor(parts[0][0].to(self.device)))
             losses = [F.cross_entropy(head(self.extractor(x.to(self.device))), y.to(self.device)) for x, y in parts]
             loss = torch.stack(losses).sum()
             self.optimizer.zero_grad()
@@ -97,17 +94,21 @@ class ConventionalEpoch:
             self.optimizer.step()
             loss.item()
 
-    def __call__(self, source: list[Item], labels: list[int], target: list[Item], sizes: list[list[int]]) -> None:
+    def __call__(self, source: list[Item], labels: list[int], target: list[Item], sizes: list[list[Size]]) -> None:
         self.networks.eval()
         splits = []
-        for lnet, (n_clean, n_recycled, _) in zip(self.lnets, reversed(sizes[:2]), strict=True):
+        for lnet, ((n_clean, _), (n_recycled, _), _) in zip(self.lnets, reversed(sizes[:2]), strict=True):
             losses = F.cross_entropy(self.logits(source, "plain", [lnet]), torch.tensor(labels), reduction="none")
             scaled = ((losses - losses.min()) / (losses.max() - losses.min())).numpy()[:, None]
             mixture = GaussianMixture(2, tol=1e-2, reg_covar=5e-4).fit(scaled)
             order = np.argsort(-mixture.predict_proba(scaled)[:, mixture.means_.argmin()])
             clean = [source[i] for i in order[:n_clean]], [labels[i] for i in order[:n_clean]]
             splits.append((clean, self.select(source, order[n_clean:], n_recycled)))
-        selected = self.select(target, range(len(target)), sizes[0][2])
-        for lnet, (clean, recycled) in zip(self.lnets, reversed(splits), strict=True):
-            self.train(lnet, [(*clean, "weak"), (*recycled, "strong"), (*selected, "strong")])
-        self.train(self.tnet, [(*selected, "weak")])
+        selected = self.select(target, range(len(target)), sizes[0][2][0])
+        phases = [
+            [(*clean, "weak"), (*recycled, "strong"), (*selected, "strong")] for clean, recycled in reversed(splits)
+        ]
+        for head, sets, its_sizes in zip(
+            [*self.lnets, self.tnet], [*phases, [(*selected, "weak")]], sizes, strict=True
+        ):
+            self.train(head, [(*one, width) for one, (_, width) in zip(sets, its_sizes, strict=True)])

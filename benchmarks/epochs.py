@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,18 +14,19 @@ from rslr.networks import digit_network, three_layer_head
 from rslr.photo_sets import domain_folder
 from rslr.problem import Problem, build_problem
 from rslr.runs import Prepared, prepare
-from rslr.training import Trainer
+from rslr.training import Trainer, batches
 
-from .conventional import ConventionalEpoch, Item, pil_views
+from .conventional import ConventionalEpoch, Item, Size, pil_views
 from .timing import DEVICE, LOADER_WORKERS, ON_GPU, now, report_ratio, seconds
 
 
 class WatchedTrainer(Trainer):
-    """Keeps the time of each epoch and the sizes of each phase's streams."""
+    """Keeps the time of each epoch and the sizes of RSLR's streams in each phase."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.sizes: list[list[int]] = []
+        self.sizes: list[list[Size]] = []
+        self.drawn: list[Size] = []
         self.seconds: list[float] = []
 
     def epochs(self, *args: Any, **options: Any) -> Any:
@@ -33,15 +35,22 @@ class WatchedTrainer(Trainer):
             yield epoch
             self.seconds.append(now() - started)
 
-    def phase(self, name: str, loss_of: Any, streams: Any, **options: Any) -> None:
-        self.sizes.append([len(stream) for stream in streams])
-        super().phase(name, loss_of, streams, **options)
+    def descend(self, *args: Any, **options: Any) -> None:
+        self.sizes.append(self.drawn)
+        self.drawn = []
+        super().descend(*args, **options)
+
+    def batches(self, idx: Tensor, *args: int) -> Tensor:
+        rows = batches(idx, *args)
+        self.drawn.append((len(idx), rows.shape[1]))
+        return rows
 
 
 def train(config: Config) -> tuple[Prepared, Problem, WatchedTrainer]:
     prepared, trainer = prepare(config), WatchedTrainer()
     problem = build_problem(prepared.benchmark.inputs, prepared.config, prepared.backbone)
-    find_method(config.method).load()(problem, prepared.config.settings, trainer)
+    with patch("rslr.method.batches", trainer.batches):
+        find_method(config.method).load()(problem, prepared.config.settings, trainer)
     return prepared, problem, trainer
 
 
@@ -52,7 +61,7 @@ def stock_digit_cnn() -> nn.Sequential:
 
 
 def compare_rslr(name: str, config: Config, target: float) -> None:
-    prepared, problem, trainer = train(config)
+    prepared, problem, trainer = train(replace(config, domain_statistics=False))  # the peer has no such pass
     inputs, items = prepared.benchmark.inputs, list[list[Item]]()
     for images, domain in ((inputs.source, "webcam"), (inputs.target, "amazon")):
         if problem.digits:
@@ -80,7 +89,7 @@ def resnet_epoch() -> None:
     size = 0 if ON_GPU else 48
     config = Config(task="W2A", mode="finetune", source_size=size, target_size=size, warmup_epochs=1, epochs=1)
     name = f"RSLR epoch, fine-tuned ResNet-50, {f'{size} + {size} images' if size else 'all of W2A'}"
-    compare_rslr(name, replace(config, lr_extractor=0.001, lr_head=0.01), 1.7)
+    compare_rslr(name, config, 1.7)
 
 
 def dann_epoch() -> None:

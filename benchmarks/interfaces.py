@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .timing import ON_GPU, empty_cache, report, report_limit, seconds
@@ -34,6 +35,15 @@ def commands() -> None:
         report_limit("papermill, demo, empty cache", command_seconds("papermill NOTEBOOK out.ipynb -p task demo"), 60)
     if ON_GPU:
         report_limit("`rslr run`, D2A, fine-tuned", command_seconds("rslr run --task D2A", repeats=2), 60)
+
+
+def side_by_side() -> None:
+    lines = [f"rslr run --task demo --seed {seed}" for seed in (0, 1)]
+    alone = command_seconds(lines[0], repeats=2)
+    with ThreadPoolExecutor(len(lines)) as pool:
+        slower = max(pool.map(command_seconds, lines))
+    work, ratio = "Two demo runs side by side, against one alone", slower / alone
+    report(work, f"{slower:.3g} s", f"{alone:.3g} s", f"{ratio:.1f}× as long", "2.5×", ratio <= 2.5)
 
 
 def cold_run() -> None:

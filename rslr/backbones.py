@@ -17,6 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from .devices import cpu_trains_in_bfloat16
 from .errors import InputError
 from .storage import atomic, cache_root, digest, file_digest
 from .tasks import architecture_of
@@ -50,7 +51,9 @@ class Pretrained(nn.Module):
             self.register_buffer(name, 255 * torch.tensor(statistics[name]).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
+        inputs = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.training and cpu_trains_in_bfloat16()):
+            return self.model(inputs).float()
 
 
 def portable_state(module: nn.Module) -> dict[str, Tensor]:

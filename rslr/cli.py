@@ -8,7 +8,7 @@ __all__ = ['app', 'run', 'settings', 'notebooks', 'main']
 # %% ../nbs/engine/28_cli.ipynb #c02
 import shutil
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib.resources import as_file, files
 from pathlib import Path
 from typing import Annotated
@@ -54,9 +54,20 @@ def run(
 
 
 @app.command()
-def settings(task: str = option("task"), method: str = option("method"), preset: str | None = option("preset")) -> None:
-    """List every further setting of a method, with its default for a task."""
-    config = Config(task=task, method=method, preset=preset)
+def settings(
+    context: typer.Context,
+    task: str = option("task"),
+    method: str = option("method"),
+    noise_type: str = option("noise_type"),
+    mode: str = option("mode"),
+    backbone: str | None = option("backbone"),
+    preset: str | None = option("preset"),
+) -> None:
+    """List every further setting of a method, with its default for a task. Here auto is the mode of a CPU."""
+    config = Config(**context.params)
+    if config.mode == "auto":
+        config = replace(config, mode=config.automatic_mode(on_gpu=False))
+    print(f"Defaults of {config.method} on {task}, with --mode {config.mode} --backbone {config.backbone_name}")
     for group in (config.data, config.settings):
         for spec in fields(group):
             flag = f"--{spec.name.replace('_', '-')} {getattr(group, spec.name)}"

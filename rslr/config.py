@@ -24,7 +24,7 @@ _DATASET_DEFAULTS: ByTags = {
     "demo": {"backbone": "mini_cnn", "source_size": 4000, "target_size": 0},
 }
 _FINE_TUNING_DEFAULTS: ByTags = {
-    "resnet+finetune": {"lr_extractor": 0.001, "lr_head": 0.01},
+    "resnet+finetune": {"lr_extractor": 0.003, "lr_head": 0.03},
     "transformer+finetune": {"optimizer": "adamw", "lr_extractor": 1e-5, "lr_head": 1e-3},
 }
 _SEEN_FINE_TUNED = ("resnet18.tv_in1k", "resnet50.tv_in1k")

@@ -45,10 +45,6 @@ class Stream:
     idx: Tensor
     targets: Tensor
     view: View
-    repeats: bool = True  # whether a phase may go through it more than once
-
-    def batch_size(self, full: int, steps: int) -> int:
-        return full if self.repeats else min(full, math.ceil(len(self.idx) / max(1, steps)))
 
     def draw(self, batch_size: int, steps: int) -> Iterator[tuple[Tensor, Tensor]]:
         """The inputs and targets of each of `steps` batches."""
@@ -105,7 +101,7 @@ def split_source(lnets: LNets, problem: Problem, gamma: float, settings: RSLRSet
         its_proposals = replace(proposals, passed_mask=proposals.passed_mask & ~clean_mask[doubted_mask])
         recycled = selected_stream(source, doubted_idx, its_proposals, gamma, problem.n_classes, settings)
         clean = Stream(source, everything[torch.as_tensor(clean_mask)], labels, "weak")
-        splits.append(Split(division, clean, replace(recycled, repeats=False), own.softmax(1)))
+        splits.append(Split(division, clean, recycled, own.softmax(1)))
     return splits
 
 
@@ -134,9 +130,10 @@ def fit_rslr(problem: Problem, settings: RSLRSettings, trainer: Trainer) -> Pred
             loss = summed_cross_entropy(logits, targets)
             return loss - mean_entropy(logits) if warm_up and settings.confidence_penalty else loss
 
-        rates = replace(settings, schedule="constant") if warm_up else settings
+        # The authors' one step down comes long after the warm-up.
+        rates = replace(settings, schedule="constant") if warm_up and settings.schedule == "step" else settings
         steps = math.ceil(len(streams[0].idx) / settings.batch_size)
-        drawn = [stream.draw(stream.batch_size(settings.batch_size, steps), steps) for stream in streams]
+        drawn = [stream.draw(settings.batch_size, steps) for stream in streams]
         trainer.descend(name, loss_of, drawn, steps, networks=[extractor, head], optimizer=optimizer, settings=rates)
 
     def about_to_label(domain: Domain) -> None:

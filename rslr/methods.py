@@ -45,15 +45,21 @@ def matching(by_tags: ByTags, tags: set[str]) -> dict[str, Any]:
 
 # %% ../nbs/engine/04_methods.ipynb #c07
 _DIGIT_RATES = {"lr_extractor": 0.002, "lr_head": 0.02}
+_PAPER: ByTags = {
+    "photos": {"lr_extractor": 0.01, "lr_head": 0.1, "gamma_start": 0.4, "batch_size": 32},
+    "digits": {"lr_extractor": 0.01, "lr_head": 0.1, "gamma_start": 0.1, "batch_size": 128},
+}
 _AUTHORS: ByTags = {
     "photos": {
         "lr_extractor": 0.001, "lr_head": 0.01, "schedule": "constant", "image_size": 256,
         "gamma_start": 0.2, "gamma_limit": 0.7, "warmup_epochs": 5, "epochs": 25,
         "nesterov": True, "weight_decay": 5e-4, "refine_labels": True, "tnet_starts_on_source": True,
+        "tnet_starts_as_lnet": False, "domain_statistics": False,
     },
     "office31": {"warmup_epochs": 3, "epochs": 30},
     "digits": {
-        "schedule": "step", "source_size": 0, "target_size": 0,
+        **_DIGIT_RATES, "schedule": "step", "source_size": 0, "target_size": 0, "gamma_start": 0.1,
+        "tnet_starts_as_lnet": False, "domain_statistics": False,
         "tau": 0.5, "warmup_epochs": 5, "epochs": 95,
         "nesterov": True, "weight_decay": 5e-4, "refine_labels": True,
     },
@@ -68,7 +74,8 @@ RSLR = Method(
     strong_views=True,
     seen_fine_tuned=True,
     defaults={
-        "digits": {"batch_size": 128, "gamma_start": 0.1, "warmup_epochs": 5, "epochs": 16},
+        "photos+finetune": {"epochs": 8},
+        "digits": {"batch_size": 128, "gamma_start": 0.1, "epochs": 16},
         "digit_cnn": _DIGIT_RATES,
         "demo": {
             "batch_size": 64,
@@ -77,15 +84,17 @@ RSLR = Method(
             "epochs": 10,
         },
     },
-    presets={"authors": _AUTHORS},
+    presets={"paper": _PAPER, "authors": _AUTHORS},
 )
 
-# The step budget that `source_only` and every baseline share, where it is not `BudgetSettings`' own.
-BUDGET: ByTags = {
-    "digits": {"batch_size": 64},
-}
+# What `source_only` and every baseline start from, where it is not `BudgetSettings`' own.
+BUDGET: ByTags = {"digits": {"batch_size": 64}}
 SOURCE_ONLY = Method(
-    "source_only", "rslr.source_only:fit_source_only", revision=2, defaults=BUDGET, seen_fine_tuned=True
+    "source_only",
+    "rslr.source_only:fit_source_only",
+    revision=2,
+    defaults={**BUDGET, "frozen": {"epochs": 5, "lr_head": 0.1}},
+    seen_fine_tuned=True,
 )
 
 # %% ../nbs/engine/04_methods.ipynb #c09

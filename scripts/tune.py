@@ -1,6 +1,6 @@
 """Choose the defaults of the gradient methods, with the same search for each: `tune.py NETWORK [METHOD ...]`.
 
-It changes one setting at a time and prints the best settings last. Runs are kept in runs/tuning, so it resumes.
+It takes the settings in turn and prints the best settings last. Runs are kept in runs/tuning, so it resumes.
 """
 
 import sys
@@ -27,6 +27,11 @@ def rates(*pairs: tuple[float, float]) -> list[Values]:
     return [{"lr_extractor": extractor, "lr_head": head} for extractor, head in pairs]
 
 
+def together(first: list[Values], second: list[Values]) -> list[Values]:
+    return [one | other for one in first for other in second]
+
+
+LENGTHS = each("min_epoch_steps", 10, 30, 100)
 # Two settings of each method's own, each with its starting value first.
 TRANSFER, DECAY = each("transfer_weight", 1.0, 0.3, 3.0), each("weight_decay", 4e-4, 4e-3)
 CONFIDENCE = each("confidence_threshold", 0.5, 0.35, 0.8)
@@ -43,7 +48,7 @@ OWN = {
     "butterfly": [CONFIDENCE, each("burn_in", 0.4, 0.2)],
     "gearnet": [each("burn_in", 0.5, 0.3, 0.7), each("entropy_weight", 0.1, 0.0)],
     "rda": [each("transfer_weight", 0.1, 0.03, 0.3), each("filter_share", 0.2, 0.4)],
-    "rslr": [each("warmup_epochs", 3, 2, 5), each("gamma_start", 0.4, 0.2)],
+    "rslr": [each("warmup_epochs", 5, 3, 8), each("gamma_start", 0.4, 0.2)],
 }
 
 
@@ -59,8 +64,9 @@ NETWORKS = {
         (*OFFICE_METHODS, "atda", "butterfly"),
         [{"task": task, "mode": "frozen", "noise": 0.4, "noise_type": "symmetric"} for task in ("A2W", "D2A")],
         [
-            each("epochs", 10, 3, 5, 20),
-            rates((0.01, 0.01), (0.003, 0.003), (0.03, 0.03), (0.01, 0.1)),
+            # A low rate needs a long run, so the two are searched together.
+            together(rates((0.01, 0.01), (0.003, 0.003), (0.03, 0.03), (0.01, 0.1)), each("epochs", 5, 10, 20)),
+            LENGTHS,
             each("domain_statistics", False, True),
         ],
     ),
@@ -90,7 +96,9 @@ def tune(method: str, network: Network, worker: Worker) -> Values:
         print(f"{method} {fmean(scores):.1f}", scores, *settings.values(), *failures, flush=True)
         return fmean(scores)
 
-    turns = network.shared + OWN[method]
+    # RSLR's epochs have no floor, so it spends those trials on its threshold.
+    shared = [each("tau", 0.6, 0.3, 0.9) if method == "rslr" and turn is LENGTHS else turn for turn in network.shared]
+    turns = shared + OWN[method]
     best = {name: value for start, *_ in turns for name, value in start.items()}
     best_score = score(best)
     for _, *alternatives in turns:

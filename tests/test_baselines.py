@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from rslr import training
 from rslr.baselines.catalogue import BASELINES
 from rslr.config import Config
 from rslr.errors import Collapsed
-from rslr.methods import SOURCE_ONLY, find_method
+from rslr.methods import find_method
 from rslr.models import Model
 from rslr.networks import BOTTLENECK_WIDTH, bottleneck
 from rslr.problem import FeatureDomain, Problem, infer
@@ -35,8 +36,8 @@ def blobs(*, noise=0.0, shift=0.0):
 
 def fit(name, problem, trainer=None, **settings):
     method = find_method(name)
-    if name in ("atda", "butterfly"):  # so that a short run has pseudo-labels
-        settings = {"confidence_threshold": 0} | settings
+    if name in ("atda", "butterfly"):  # so that a short run has pseudo-labels, made as their defaults make them
+        settings = {"confidence_threshold": 0, "domain_statistics": True} | settings
     return method.load()(problem, method.settings(**settings), trainer or Trainer())
 
 
@@ -64,15 +65,42 @@ def test_takes_exactly_the_budget(name, epochs, steps_per_epoch):
     steps = []
     with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
         fit(name, blobs(), epochs=epochs, steps_per_epoch=steps_per_epoch)
-    assert len(steps) == epochs * steps_per_epoch
+    assert len(steps) == epochs * steps_per_epoch * (3 if name == "gearnet" else 1)  # each of its rounds is a whole run
+
+
+@pytest.mark.parametrize("name", ["source_only", "dann", "rda"])
+@pytest.mark.parametrize("batch_size, fewest, expected", [(8, 10, 20), (12, 10, 14), (32, 10, 10), (32, 1, 5)])
+def test_an_epoch_is_one_pass_over_the_source_unless_that_is_too_short(name, batch_size, fewest, expected):
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        fit(name, blobs(), epochs=1, batch_size=batch_size, min_epoch_steps=fewest)
+    assert len(steps) == expected
 
 
 @every_baseline
-@pytest.mark.parametrize("task, mode", [("A2W", "frozen"), ("A2W", "finetune"), ("M2S", "auto"), ("demo", "auto")])
-def test_has_the_budget_of_source_only(name, task, mode):
-    ours, reference = (Config(task=task, mode=mode, method=method).settings for method in (name, SOURCE_ONLY.name))
-    for field in ("epochs", "steps_per_epoch", "batch_size"):
-        assert getattr(ours, field) == getattr(reference, field)
+@pytest.mark.parametrize("frozen", [True, False])
+def test_has_the_network_of_source_only(name, frozen):
+    def layers(method):
+        predictor = fit(method, replace(blobs(), frozen=frozen), epochs=1, steps_per_epoch=2)
+        return [repr(layer) for layer in predictor.modules() if not list(layer.children())]
+
+    assert layers(name) == layers("source_only")
+
+
+@pytest.mark.parametrize("name", ["rslr", *(method.name for method in BASELINES if method.name != "mentornet")])
+def test_every_method_that_uses_the_target_can_take_its_statistics(name, monkeypatch):
+    problem, measured = blobs(shift=3), []
+    monkeypatch.setattr(training, "update_bn", lambda inputs, _: measured.append(torch.cat(list(inputs)).mean(0)))
+    fit(name, problem, epochs=2, domain_statistics=False)
+    assert not measured
+    fit(name, problem, epochs=2, domain_statistics=True)
+    torch.testing.assert_close(measured[-1], problem.target.view(problem.target_idx, "plain").mean(0), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["source_only", "mentornet"])
+def test_the_methods_that_ignore_the_target_never_read_it(name):
+    problem = blobs()
+    assert accuracy(fit(name, replace(problem, target=None), epochs=3, domain_statistics=True), problem) > 0.9
 
 
 class Interrupted(Trainer):
@@ -90,6 +118,7 @@ class Interrupted(Trainer):
 @every_baseline
 def test_resumes_exactly_after_every_epoch(name, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(training, "CHECKPOINT_SHARE", math.inf)
     problem, budget = replace(blobs(noise=0.2), damage_rate=0.2), {"epochs": 6, "steps_per_epoch": 2}
     whole = Trainer(monitor=problem.target)
     expected = fit(name, problem, whole, **budget)

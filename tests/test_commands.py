@@ -1,13 +1,17 @@
 """The two commands of the README, as a person types them."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import nbformat
+import pytest
+from typer.testing import CliRunner
 
+from rslr.cli import app
 from rslr.papermill_hook import missing_output
 
 NOTEBOOK = Path(__file__).parents[1] / "nbs" / "run_task.ipynb"
@@ -54,3 +58,23 @@ def test_the_workaround_is_kept_to_our_notebooks_without_an_output():
         ["--help-notebook", NOTEBOOK],
     ):
         assert missing_output([str(word) for word in arguments]) is None
+
+
+@pytest.mark.parametrize(
+    ("given", "spins"), [({}, "1000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")]
+)
+def test_idle_threads_soon_give_up_their_core_unless_the_user_says_otherwise(given, spins):
+    inherited = {name: value for name, value in os.environ.items() if name not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
+    environment = inherited | given | {"OMP_DISPLAY_ENV": "VERBOSE"}
+    shown = subprocess.run([sys.executable, "-c", "import rslr.training"], env=environment, capture_output=True).stderr
+    if b"GOMP_SPINCOUNT" not in shown:
+        pytest.skip("this torch does not use GNU OpenMP")
+    assert f"GOMP_SPINCOUNT = '{spins}'".encode() in shown
+
+
+def test_settings_lists_the_defaults_of_the_mode():
+    frozen, tuned = (
+        CliRunner().invoke(app, ["settings", "--task", "D2A", *mode]).output for mode in ([], ["--mode", "finetune"])
+    )
+    assert "--mode frozen" in frozen and "--lr-extractor 0.01 " in frozen
+    assert "--mode finetune" in tuned and "--lr-extractor 0.003 " in tuned

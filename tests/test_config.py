@@ -7,6 +7,7 @@ import pytest
 
 from rslr import Config, Method, register
 from rslr.errors import InputError
+from rslr.methods import built_in_methods
 from rslr.options import parse_settings
 
 
@@ -25,7 +26,7 @@ from rslr.options import parse_settings
         ({"rebalance": "maybe"}, "true or false"),
         ({"method": "source_only", "tau": 0.5}, "Unknown source_only setting 'tau'"),
         ({"device": "gpu"}, "cuda"),
-        ({"preset": "paper"}, "authors"),
+        ({"preset": "mine"}, "paper, authors"),
         ({"task": "U2M", "mode": "frozen"}, "from scratch"),
         ({"task": "U2M", "image_size": 64}, "takes image_size 32"),
         ({"task": "U2M", "noise_type": "mixed"}, "erases a digit"),
@@ -40,10 +41,10 @@ def test_a_mistake_is_refused_with_the_fix(values, message):
 @pytest.mark.parametrize(
     ("task", "batch_size", "gamma_start"), [("D2A", 32, 0.4), ("Ar2Cl", 32, 0.4), ("S2M", 128, 0.1)]
 )
-def test_defaults_are_the_papers(task, batch_size, gamma_start):
-    s = Config(task=task).settings
-    assert (s.momentum, s.weight_decay) == (0.9, 0.0004)
-    assert (s.lr_extractor, s.lr_head) == ((0.002, 0.02) if task == "S2M" else (0.01, 0.1))  # a marked departure
+@pytest.mark.parametrize("mode", ["auto", "finetune"])
+def test_the_preset_paper_has_the_papers_values(task, batch_size, gamma_start, mode):
+    s = Config(task=task, mode=mode, preset="paper").settings
+    assert (s.optimizer, s.momentum, s.weight_decay, s.lr_extractor, s.lr_head) == ("sgd", 0.9, 0.0004, 0.01, 0.1)
     assert (s.batch_size, s.gamma_start, s.gamma_step, s.gamma_limit, s.tau) == (
         batch_size,
         gamma_start,
@@ -51,6 +52,23 @@ def test_defaults_are_the_papers(task, batch_size, gamma_start):
         0.8,
         0.6,
     )
+
+
+@pytest.mark.parametrize("name", [name for name, method in built_in_methods().items() if not method.frozen_only])
+@pytest.mark.parametrize("task", ["D2A", "own", "U2M"])
+def test_pretrained_weights_are_fine_tuned_gently(name, task):
+    resnet, transformer = (
+        Config(task=task, method=name, mode="finetune", backbone=backbone).settings
+        for backbone in ("resnet50.tv_in1k", "folder/vit_small_patch14_dinov2.safetensors")
+    )
+    assert resnet.optimizer == "sgd" and resnet.lr_extractor <= 0.003
+    assert transformer.optimizer == "adamw" and transformer.lr_extractor <= 1e-5
+
+
+def test_auto_does_not_fine_tune_a_method_that_no_one_has_seen_fine_tuned():
+    register(Method("unseen", print))
+    modes = [Config(task="D2A", method=name).automatic_mode(on_gpu=True) for name in ("unseen", "rslr")]
+    assert modes == ["frozen", "finetune"]
 
 
 def test_own_value_beats_the_preset_which_beats_the_default():

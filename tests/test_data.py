@@ -7,6 +7,9 @@ from miniatures import COLOURS, write_domain
 from rslr import Config
 from rslr.data import load_benchmark
 from rslr.errors import InputError
+from rslr.noise import damage_some
+from rslr.problem import build_problem
+from rslr.runs import prepare
 
 
 def load(**values):
@@ -39,6 +42,24 @@ def test_a_list_files_labels_get_no_noise(office_home, tmp_path, row):
     (tmp_path / "list.txt").write_text("".join(row.format(*values) for values in rows))
     benchmark = load(task="Rw2Ar", noise=0.9, source_list=tmp_path / "list.txt")
     assert given_labels(benchmark) == {path: order[label] for path, label, _ in rows}
+
+
+def test_a_list_names_damaged_images_and_a_method_is_told_its_own_rates(office_home, tiny_backbone, tmp_path):
+    rows = [
+        f"Art/{name}/{i:05}{'_corrupted' * (i == 0)}.jpg {(k + (i > 1)) % 4} {k}\n"
+        for k, name in enumerate(COLOURS)
+        for i in range(5)
+    ]
+    (tmp_path / "list.txt").write_text("".join(rows))
+    listed = prepare(Config(task="Ar2Cl", method="rda", source_list=tmp_path / "list.txt", **tiny_backbone))
+    problem = build_problem(listed.benchmark.inputs, listed.config, listed.backbone)
+    assert (problem.noise_rate, problem.damage_rate) == (0.6, 0.2)
+
+    plain, images = load(task="Ar2Cl").inputs.source, listed.benchmark.inputs.source
+    damaged = damage_some(plain, np.ones(len(plain), bool))
+    for i, name in enumerate(images.names):
+        expected = damaged if name.endswith("00000.jpg") else plain
+        assert np.array_equal(images.decode(i, 32), expected.decode(plain.names.index(name), 32))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Kills, full disks, divergence and shared caches."""
 
 import errno
+import math
 import multiprocessing
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,13 +25,14 @@ PROCESSES.set_forkserver_preload(["rslr.runs", "rslr.method", "timm", "torch._dy
 def settings(office_home, tiny_backbone, tmp_path, monkeypatch):
     monkeypatch.setenv("RSLR_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(training, "CHECKPOINT_SHARE", math.inf)
     return {"task": "Ar2Cl", "warmup_epochs": 2, "epochs": 4, **tiny_backbone}
 
 
 def run_until_killed(environment, values, writes):
     """Run, and die without warning half way through the write that follows `writes` whole ones."""
     os.environ.update(environment)
-    training.CHECKPOINT_SECONDS, flush = 0, storage._flush
+    training.CHECKPOINT_SECONDS, training.CHECKPOINT_SHARE, flush = 0, math.inf, storage._flush
 
     def flush_or_die(path):
         nonlocal writes
@@ -110,6 +113,21 @@ def test_a_nan_loss_stops_at_once_and_keeps_the_last_good_checkpoint(settings, m
     (file,) = (tmp_path / "cache/checkpoints").glob("*/*.pt")
     assert len(steps) == 5 and not Path("out").exists()
     assert all(value.isfinite().all() for value in torch.load(file)["state"][0].values())
+
+
+@pytest.mark.parametrize("write_seconds", [0.01, 1, 4])
+def test_checkpoints_take_a_few_percent_of_a_run(tmp_path, monkeypatch, write_seconds):
+    now, writes = [0.0], []
+
+    def slow_disk(path):
+        writes.append(now[0])
+        now[0] += write_seconds
+
+    monkeypatch.setattr(training, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(storage, "_flush", slow_disk)
+    for _ in training.Trainer(checkpoints=tmp_path).epochs("training", 200, state=[]):
+        now[0] += 3
+    assert len(writes) >= 3 and len(writes) * write_seconds < 0.03 * now[0]
 
 
 def test_running_out_of_gpu_memory_names_the_setting(office_home, tiny_backbone):

@@ -64,6 +64,9 @@ def test_selection_equals_a_plain_loop(n, rng):
     assert select(labels, confidence, gamma=gamma, n_classes=k, rebalance=True).tolist() == sorted(balanced)
     overall = select(labels, confidence, gamma=gamma, n_classes=k, rebalance=False)
     assert overall.tolist() == sorted(ranked[: int(gamma * n)])
+    shares = [i for c in range(k) for i in [i for i in ranked if labels[i] == c][: int(gamma * sum(labels == c)) + 1]]
+    within = select(labels, confidence, gamma=gamma, n_classes=k, rebalance=False, rank_within_class=True)
+    assert within.tolist() == sorted(shares)
 
 
 @pytest.mark.parametrize("n", SIZES)

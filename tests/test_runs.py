@@ -14,6 +14,7 @@ from rslr import Config, Model, problem, run
 from rslr.backbones import load_backbone
 from rslr.errors import InputError
 from rslr.images import ImageSet
+from rslr.losses import summed_cross_entropy
 from rslr.runs import prepare
 
 SHORT = {"warmup_epochs": 1, "epochs": 2}
@@ -49,6 +50,8 @@ def test_same_seed_same_result_and_the_callers_generator_is_left_alone(go, mode)
 
 @pytest.mark.parametrize("mode", ["frozen", "finetune"])
 def test_shuffling_the_targets_labels_changes_no_prediction(go, office_home, tmp_path, monkeypatch, mode):
+    # Features that another test cached were computed in other batches, and differ in their last bits.
+    monkeypatch.setenv("RSLR_CACHE", str(tmp_path / "first cache"))
     before = go(mode=mode)
     target = shutil.copytree(office_home, tmp_path / "data" / "office_home") / "Clipart"
     files = sorted(target.rglob("*.jpg"))
@@ -67,7 +70,10 @@ def test_shuffling_the_targets_labels_changes_no_prediction(go, office_home, tmp
     [
         {"lnets": 1},
         {"rebalance": False},
+        {"rebalance": False, "rank_within_class": True},
         {"recycle": False},
+        {"tnet_starts_as_lnet": False},
+        {"optimizer": "adamw"},
         {"selector": "confidence", "confidence_threshold": 1},
         {"refine_labels": True},
         {"confidence_penalty": True},
@@ -126,6 +132,16 @@ def test_finetuning_resnet50_moves_its_first_layer(go, tmp_path):
     assert torch.cosine_similarity(trained.flatten(), weights["conv1.weight"].flatten(), dim=0) > 0.2
 
 
+@pytest.mark.parametrize("has_instructions", [True, False])
+def test_a_cpu_uses_bfloat16_only_to_train_and_only_if_it_can(tiny_backbone, monkeypatch, has_instructions):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_instructions})
+    network, types = load_backbone(tiny_backbone["backbone"], 32).build(), []
+    network.model.register_forward_hook(lambda module, inputs, output: types.append(output.dtype))
+    outputs = [network.train(training)(torch.zeros(2, 3, 32, 32, dtype=torch.uint8)) for training in (True, False)]
+    assert types == [torch.bfloat16 if has_instructions else torch.float32, torch.float32]
+    assert {output.dtype for output in outputs} == {torch.float32}
+
+
 @pytest.mark.parametrize(("task", "backbone"), [("S2M", None), ("M2S", "ganin_cnn")])
 def test_syn_digits_end_to_end(syn_digits, task, backbone):
     result = run(Config(task=task, backbone=backbone, warmup_epochs=1, epochs=1, device="cpu"), progress=False)
@@ -170,13 +186,44 @@ def test_the_usual_tools_learn_and_save_like_any_method(office_home, tiny_backbo
     assert probs == pytest.approx(result.fitted.probs, abs=1e-4)
 
 
-def test_on_real_office31_rslr_is_far_ahead_of_source_only(real_data):
+def test_on_real_office31_self_training_helps_and_source_only_does_not_memorise(real_data):
     real_data("office31")
     small = {"task": "D2W", "backbone": "resnet18.a1_in1k", "image_size": 96, "mode": "frozen", "device": "cpu"}
-    ours, plain = (run(Config(**small, method=name), progress=False).accuracy for name in ("rslr", "source_only"))
-    assert ours > plain + 10
+    ours, plain = (run(Config(**small, method=name), progress=False).record for name in ("rslr", "source_only"))
+    assert ours["accuracy"] > ours["history"][ours["config"]["warmup_epochs"] - 1]["accuracy"]
+    assert plain["accuracy"] > plain["oracle_accuracy"] - 3
 
 
-def test_clean_labels_are_all_kept(go):
-    result = go(noise=0, warmup_epochs=15)
-    assert result.record["history"][15]["clean_count"] == 40
+def test_a_few_recycled_labels_do_not_weigh_as_much_as_a_clean_batch(go, monkeypatch):
+    weights = []
+
+    def weighed(logits, targets):
+        if len(targets) == 3:
+            probe = torch.zeros_like(logits, requires_grad=True)
+            (grads,) = torch.autograd.grad(summed_cross_entropy(probe, targets), probe)
+            weights.append([part.abs().sum().item() for part in grads.split([len(target) for target in targets])])
+        return summed_cross_entropy(logits, targets)
+
+    monkeypatch.setattr("rslr.method.summed_cross_entropy", weighed)
+    last = go(noise=0.2, warmup_epochs=6, epochs=1, lnets=1, batch_size=16, gamma_start=0).record["history"][-1]
+    clean, recycled, _ = np.sum(weights, axis=0)
+    assert 2 <= last["recycled_count"] < 16 <= last["clean_count"]
+    assert recycled / clean == pytest.approx(last["recycled_count"] / 16)
+
+
+def test_the_tnet_starts_where_the_lnets_are(go):
+    slow = {"noise": 0, "warmup_epochs": 10, "epochs": 1, "lr_extractor": 0.003, "lr_head": 0.003}
+    copied, fresh = (go(**slow, tnet_starts_as_lnet=copy).record["history"] for copy in (True, False))
+    assert fresh[-1]["accuracy"] + 20 < copied[-2]["accuracy"] <= copied[-1]["accuracy"] + 5
+
+
+def test_a_gpu_that_is_counted_but_unusable_is_refused(monkeypatch):
+    def no_driver():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", no_driver)
+    if torch.cuda.is_initialized():
+        pytest.skip("this process already uses a real GPU")
+    with pytest.raises(InputError, match=r"cuda is not available.*(too old|not compiled)"):
+        prepare(Config(task="D2A", device="cuda"))

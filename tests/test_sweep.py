@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 from miniatures import write_office_home
 
 from rslr.errors import InputError, TrainingError
@@ -17,16 +19,23 @@ from rslr.paper.cells import Cell, Records
 from rslr.paper.grids import Grid, Study, per_method, per_task, select
 from rslr.paper.plans import plan
 from rslr.paper.reproducing import reproduce
-from rslr.paper.studies import figure6, find_studies, table4, table7
+from rslr.paper.slurm import Slurm
+from rslr.paper.studies import figure6, figure7, find_studies, table4, table7
 from rslr.paper.sweep import sweep
+from rslr.progress import Progress
 
 ROOT = Path(__file__).parents[1]
 RSLR = Path(sys.executable).with_name("rslr")
+HAS_SLURM = all(
+    shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("slurmctld", "slurmd", "sbatch")
+)
+needs_slurm = pytest.mark.skipif(not (HAS_SLURM or os.environ.get("RSLR_TEST_SLURM")), reason="Slurm is not installed")
 SHORT = {"epochs": 1, "steps_per_epoch": 2}
 
 # Methods from outside the package. Each notes its calls in calls.txt.
 OUTSIDE = """
 import os
+import signal
 from rslr.errors import Collapsed
 from rslr.methods import Method
 
@@ -39,6 +48,15 @@ def fit(problem, settings, trainer):
 def collapse(*_):
     raise Collapsed("Nothing is left.")
 
+def warned(problem, settings, trainer):
+    # Slurm warns of its time limit in the second epoch, unless the run has resumed after the first.
+    trainer._checkpoint_due = 0
+    for done, _ in enumerate(trainer.epochs("waiting", 2, state=[])):
+        if done:
+            os.kill(os.getpid(), signal.SIGUSR2)
+    return fit(problem, settings, trainer)
+
+WARNED = Method("warned", warned)
 GOOD = Method("good", fit)
 BUGGY = Method("buggy", lambda *_: 1 / 0)
 COLLAPSING = Method("collapsing", collapse)
@@ -170,7 +188,6 @@ def test_workers_are_long_lived_and_a_dead_one_costs_one_cell(study_of):
     assert "1 threads" in json.loads(record_files()[0].read_text())["device"]
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch"))), reason="Slurm is not on PATH")
 def test_a_killed_sweep_resumes_and_ends_like_an_unbroken_one(tiny_backbone, office_home, outside):
     command = [RSLR, "reproduce", "table6", "--methods", "outside:GOOD", "--tasks", "Ar2Cl", "--seeds", "0-5"]
     for name, value in (tiny_backbone | SHORT | {"steps_per_epoch": 40}).items():
@@ -190,6 +207,7 @@ def test_a_killed_sweep_resumes_and_ends_like_an_unbroken_one(tiny_backbone, off
     assert len(resumed) == 6 and resumed == unbroken
 
 
+@needs_slurm
 def test_a_real_slurm_job_array(tiny_backbone, office_home, outside):
     command = [RSLR, "reproduce", "table6", "--methods", "outside:GOOD", "--tasks", "Ar2Cl", "--no-tables"]
     command += ["--slurm", "--partition", "local", "--minutes", "10", "--workers", "2"]
@@ -201,17 +219,49 @@ def test_a_real_slurm_job_array(tiny_backbone, office_home, outside):
     assert len(record_files()) == 3 and "3 ran" in done.stdout
 
 
+@needs_slurm
+def test_a_slurm_task_stops_at_its_time_limit_and_resumes_later(tiny_backbone, office_home, outside):
+    command = [ROOT / "scripts/slurm_one_node.sh", RSLR, "reproduce", "table6", "--methods", "outside:WARNED"]
+    command += ["--tasks", "Ar2Cl", "--no-tables", "--slurm", "--minutes", "10", "--workers", "1"]
+    for name, value in (tiny_backbone | SHORT).items():
+        command += [f"--{name}", str(value)]
+    first = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert first.returncode == 1 and "out of time" in first.stdout + first.stderr and not record_files()
+    subprocess.run(command, capture_output=True, timeout=600)
+    assert [seed for seed, _ in calls()] == ["0"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_slurm_task_whose_gpu_does_not_work_fails(study_of, monkeypatch):
+    def on_this_machine(run_share, jobs, records, device, *_):
+        return iter(run_share(jobs, records, device))
+
+    monkeypatch.setattr("rslr.paper.sweep.run_array", on_this_machine)
+    with pytest.raises(TrainingError, match="cuda is not available"):
+        sweep([study_of("source_only")], "results", slurm=Slurm(gpus=1)).check()
+    assert not record_files()
+
+
+@pytest.mark.parametrize("overrides, mode", [({}, "finetune"), ({"backbone": "vit_small_patch14_dinov2"}, "frozen")])
+def test_on_gpus_auto_fine_tunes_only_what_has_been_seen_to_work(overrides, mode):
+    screen = io.StringIO()
+    sweep(select([table7()], overrides=overrides), slurm=Slurm(gpus=1), dry_run=True, progress=Progress(screen))
+    assert set(re.findall("symmetric0.4-([a-z]+)", screen.getvalue())) == {mode}
+
+
 def test_a_dry_run_lists_costs_and_writes_nothing():
     command = [RSLR, "reproduce", "table7", "sensitivity", "--dry-run", "--mode", "frozen", "--seeds", "0"]
     screen = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "38 cells: 38 not run. About 6 min" in screen
+    assert "44 cells: 44 not run. About 7 min" in screen
     assert not list(Path().iterdir())
 
 
-def test_the_runs_that_figure_6_shares_with_table_4_keep_their_embedding():
+@pytest.mark.parametrize("figure, field", [(figure6, "embedding"), (figure7, "history")])
+def test_the_runs_that_a_figure_shares_with_table_4_keep_what_it_draws(figure, field):
     steps = plan([table4()], "frozen", Records(Path("results")))
-    drawn = {job.name for job in figure6().jobs("frozen")}
-    assert {step.job.name for step in steps if step.job.keep} == drawn & {step.job.name for step in steps} != set()
+    drawn = {job.name for job in figure().jobs("frozen")}
+    kept = {step.job.name for step in steps if field in step.job.keep}
+    assert kept == drawn & {step.job.name for step in steps} != set()
 
 
 def test_figures_are_drawn_from_what_a_sweep_keeps(study_of):

@@ -15,7 +15,17 @@ from rslr.paper.entries import Reader
 from rslr.paper.grids import select
 from rslr.paper.reproducing import reproduce
 from rslr.paper.results import Section
-from rslr.paper.studies import figure6, figure7, find_studies, label_shift, noise_rate, plus_shift, table4, table7
+from rslr.paper.studies import (
+    figure6,
+    figure7,
+    find_studies,
+    label_shift,
+    noise_rate,
+    plus_shift,
+    table4,
+    table4_reduced,
+    table7,
+)
 
 RECORDS = Records(Path("results"))
 
@@ -33,6 +43,10 @@ def fill(study, accuracy, *, mode="frozen", **fields):
 def row(study, label):
     lines = Section(study, RECORDS).markdown.splitlines()
     return [[text.strip() for text in line.split("|")[2:-1]] for line in lines if line.startswith(f"| {label} |")]
+
+
+def readers():
+    return {study.name: Reader(study, RECORDS) for study in find_studies(["all"])}
 
 
 def cut(study, **options):
@@ -123,7 +137,21 @@ def test_verdicts_follow_the_rule(mode, gain, seeds, fields, expected):
         cut(table7(), seeds=range(seeds)), lambda s: 70 + s["seed"] + gain * s.get("recycle", True), mode=mode, **fields
     )
     claim = next(claim for claim in CLAIMS if claim.text == "Removing recycling hurts")
-    assert verdict(claim, {"table7": Reader(table7(), RECORDS)})[0] == expected
+    assert verdict(claim, readers())[0] == expected
+
+
+@pytest.mark.parametrize(("gain", "word"), [(5, "agree"), (-5, "disagree")])
+def test_runs_at_reduced_size_lean_a_verdict_and_stay_out_of_the_full_tables(gain, word):
+    fill(table4_reduced(), lambda s: 70 + s["seed"] + gain * (s["method"] == "rslr"), mode="finetune")
+    claim = next(claim for claim in CLAIMS if claim.text.startswith("At 0.4 RSLR is best"))
+    assert verdict(claim, readers())[0] == f"not tested; fine-tuned runs at reduced size {word}"
+    assert row(table4_reduced(), "rslr")[0][:2] == ["fine-tuned", "3"]
+    assert {text for line in row(table4(), "rslr") for text in line[2:]} == {"not run"}
+
+
+def test_every_verdict_rests_on_three_seeds():
+    names = {name for claim in CLAIMS for name in (claim.study, claim.stand_in) if name}
+    assert {len(study.seeds) for study in find_studies(names)} == {3}
 
 
 def test_every_accuracy_table_has_a_source_only_row():

@@ -77,34 +77,54 @@ def _baseline(
     name: str,
     settings: type[BudgetSettings],
     *,
-    frozen: dict[str, Any] | None = None,
-    digits: dict[str, Any] | None = None,
+    frozen: dict[str, Any],
+    scratch: dict[str, Any] | None = None,
     told_noise_rate: bool = False,
 ) -> Method:
-    tuned = {"photos+frozen": frozen or {}, "digits": digits or {}}
-    defaults = {tags: {**BUDGET.get(tags, {}), **tuned.get(tags, {})} for tags in {**BUDGET, **tuned}}
+    defaults = {**BUDGET, "frozen": frozen, "scratch": scratch or {}}
     fit = f"rslr.baselines.{name}:fit_{name}"
     return Method(
         name, fit, settings, defaults=defaults, told_noise_rate=told_noise_rate, revision=2, seen_fine_tuned=True
     )
 
 
-_SLOW = {"lr_extractor": 0.003, "lr_head": 0.003}
-_FAST = {"lr_extractor": 0.05, "lr_head": 0.05}
-_TRI_FROZEN = _SLOW | {"confidence_threshold": 0.5}
-_TRI_DIGITS = _FAST | {"confidence_threshold": 0.4, "burn_in": 0.4}
-_TCL_DIGITS = _FAST | {"transfer_weight": 0.3, "entropy_weight": 0.0, "burn_in": 0.5}
+def _training(epochs: int, lr_extractor: float, lr_head: float, **others: Any) -> dict[str, Any]:
+    return {"epochs": epochs, "lr_extractor": lr_extractor, "lr_head": lr_head, **others}
+
+
+_TRI_FROZEN = _training(20, 0.003, 0.003, domain_statistics=True, confidence_threshold=0.5)
+_TRI_SCRATCH = _training(16, 0.05, 0.05, domain_statistics=True, confidence_threshold=0.4, burn_in=0.4)
+_TCL_SCRATCH = _training(16, 0.05, 0.05, transfer_weight=0.3, entropy_weight=0.0, burn_in=0.5)
 
 BASELINES = (
-    _baseline("dan", TransferSettings, frozen=_SLOW | {"transfer_weight": 3.0}, digits=_FAST),
-    _baseline("rtn", RTNSettings, frozen=_SLOW),
-    _baseline("dann", TransferSettings, digits=_FAST | {"transfer_weight": 0.3}),
-    _baseline("adda", ADDASettings),
-    _baseline("mdd", MDDSettings, frozen=_SLOW),
-    _baseline("mentornet", MentorNetSettings, frozen=_SLOW | {"burn_in": 0.08}, told_noise_rate=True),
-    _baseline("atda", ATDASettings, frozen=_TRI_FROZEN, digits=_TRI_DIGITS),
-    _baseline("tcl", TCLSettings, frozen={"burn_in": 0.4}, digits=_TCL_DIGITS),
-    _baseline("butterfly", ButterflySettings, frozen=_TRI_FROZEN, digits=_TRI_DIGITS),
-    _baseline("gearnet", GearNetSettings, digits=_TCL_DIGITS),
-    _baseline("rda", RDASettings, told_noise_rate=True),
+    _baseline(
+        "dan", TransferSettings, frozen=_training(5, 0.03, 0.03, transfer_weight=3.0), scratch=_training(16, 0.05, 0.05)
+    ),
+    _baseline("rtn", RTNSettings, frozen=_training(10, 0.01, 0.01, transfer_weight=3.0)),
+    _baseline(
+        "dann",
+        TransferSettings,
+        frozen=_training(5, 0.03, 0.03, domain_statistics=True, transfer_weight=0.3, weight_decay=4e-3),
+        scratch=_training(16, 0.05, 0.05, transfer_weight=0.3),
+    ),
+    _baseline("adda", ADDASettings, frozen=_training(20, 0.01, 0.1)),
+    _baseline("mdd", MDDSettings, frozen=_training(10, 0.03, 0.03)),
+    _baseline("mentornet", MentorNetSettings, frozen=_training(5, 0.01, 0.1), told_noise_rate=True),
+    _baseline("atda", ATDASettings, frozen=_TRI_FROZEN, scratch=_TRI_SCRATCH),
+    _baseline(
+        "tcl",
+        TCLSettings,
+        frozen=_training(20, 0.003, 0.003, domain_statistics=True, burn_in=0.5),
+        scratch=_TCL_SCRATCH,
+    ),
+    _baseline("butterfly", ButterflySettings, frozen=_TRI_FROZEN, scratch=_TRI_SCRATCH),
+    _baseline(
+        "gearnet", GearNetSettings, frozen=_training(20, 0.01, 0.01, domain_statistics=True), scratch=_TCL_SCRATCH
+    ),
+    _baseline(
+        "rda",
+        RDASettings,
+        frozen=_training(20, 0.03, 0.03, min_epoch_steps=100, domain_statistics=True, filter_share=0.4),
+        told_noise_rate=True,
+    ),
 )

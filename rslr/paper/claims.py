@@ -19,8 +19,8 @@ from .studies import OFFICE31_TASKS, OFFICE_HOME_TASKS
 # %% ../../nbs/paper/12_claims.ipynb #c05
 RULE = (
     '"Holds" and "does not hold" need the paper\'s data, a trained backbone, and gaps wider than the spread of seeds '
-    '(the larger standard deviation of the two entries). Anything else is "not tested", with what frozen or stand-in '
-    "runs suggest. One seed has no spread, so it is inconclusive. "
+    '(the larger standard deviation of the two entries). Anything else is "not tested", with what frozen, reduced '
+    "or stand-in runs suggest. One seed has no spread, so it is inconclusive. "
     "Where the paper uses words, the margins in brackets are ours."
 )
 
@@ -74,10 +74,11 @@ class _View:
         return [other for other in self.grid.rows if other != row]
 
     def beats(self, row: str, columns: Iterable[str], rivals: Sequence[str] = (), by: float = 0) -> list[Comparison]:
-        """Is `row` above the best of `rivals` (by default, all the other rows) in each of `columns`?"""
+        """Is `row` above the best of `rivals` (by default, all the other rows) in each of `columns` that it has?"""
         return [
             exceeds(column, self.at(row, column), self.best(column, rivals or self.rivals(row)), by, self.grid.digits)
             for column in columns
+            if column in self.grid.columns
         ]
 
     def loses(self, row: str, columns: Iterable[str], by: float = 0) -> list[Comparison]:
@@ -141,44 +142,47 @@ class Claim:
     text: str
     tests: Callable[[Views], list[Comparison]]
     exceptions: int = 0  # comparisons that may go against it
+    stand_in: str | None = None  # a cheaper study in the paper's mode, with the grids that `tests` reads
 
 
 _TO_ART, _NEAR = ("Cl2Ar", "Pr2Ar", "Rw2Ar"), ("Pr2Rw", "Rw2Pr")
+_ONE_LNET = "rslr, one LNet"
 _REMOVED = {
-    "the second LNet": "rslr, one LNet",
-    "rebalancing": "rslr, no rebalancing",
+    "the second LNet": _ONE_LNET,
+    "rebalancing, read as the best overall,": "rslr, no rebalancing (overall)",
+    "rebalancing, read as the best of each class,": "rslr, no rebalancing (per class)",
     "recycling": "rslr, no recycling",
 }
 
 
-def _hurts(views: Views, *, row: str) -> list[Comparison]:
-    return views[0].beats("rslr", ["Avg"], [row])
+def _ablation(text: str, better: str, worse: str) -> Claim:
+    return Claim("table7", text, lambda v: v[0].beats(better, ["Avg"], [worse]), stand_in="table7_reduced")
+
+
+_on_digits = partial(Claim, "table3", stand_in="table3_stand_in")
+_at_low_noise = partial(Claim, "table4", stand_in="table4_reduced")
 
 
 CLAIMS = (
-    Claim(
-        "table3",
+    _on_digits(
         "Synthetic to MNIST: DAN and ATDA do well at S0.20 (within 10 points of the best)",
         lambda v: [test for row in ("dan", "atda") for test in v[0].beats(row, ["S0.20"], by=-_FAR)],
     ),
-    Claim(
-        "table3",
+    _on_digits(
         "Synthetic to MNIST: DAN, DANN and ATDA fail under pair noise, but for DAN at P0.20 (10 points below the best)",
         lambda v: _standard_methods_fail(v) + v[0].beats("dan", ["P0.20"], by=-_FAR),
     ),
-    Claim(
-        "table3",
+    _on_digits(
         "Synthetic to MNIST: Butterfly is robust (within 10 points of the best at each noise)",
         lambda v: v[0].beats("butterfly", v[0].grid.columns, by=-_FAR),
     ),
-    Claim(
-        "table3",
+    _on_digits(
         "MNIST to synthetic: every baseline degrades badly (10 points below RSLR)",
         lambda v: v[1].beats("rslr", v[1].grid.columns, by=_FAR),
     ),
-    Claim("table3", "MNIST to synthetic: RSLR is stable (within 10 points of its result at S0.20)", _rslr_is_stable),
-    Claim("table4", "At 0.4 RSLR is best on W2A, W2D, D2A and D2W", lambda v: v[0].beats("rslr", OFFICE31_TASKS[2:])),
-    Claim("table4", "At 0.4 RDA beats RSLR on A2W and A2D", lambda v: v[0].beats("rda", OFFICE31_TASKS[:2], ["rslr"])),
+    _on_digits("MNIST to synthetic: RSLR is stable (within 10 points of its result at S0.20)", _rslr_is_stable),
+    _at_low_noise("At 0.4 RSLR is best on W2A, W2D, D2A and D2W", lambda v: v[0].beats("rslr", OFFICE31_TASKS[2:])),
+    _at_low_noise("At 0.4 RDA beats RSLR on A2W and A2D", lambda v: v[0].beats("rda", OFFICE31_TASKS[:2], ["rslr"])),
     Claim("table4", "From 0.5 to 0.8 RSLR beats RDA almost everywhere (21 of 24)", _high_noise, exceptions=3),
     Claim("table4", "At 0.8 RDA collapses on D2A and D2W (no sample kept, or under 10%)", _rda_collapses),
     Claim("table5", "At 0.2 RSLR has the best average", lambda v: v[0].beats("rslr", ["Avg"])),
@@ -197,15 +201,11 @@ CLAIMS = (
             + v[0].beats("rda", _NEAR, ["rslr"])
         ),
     ),
-    *(Claim("table7", f"Removing {part} hurts", partial(_hurts, row=row)) for part, row in _REMOVED.items()),
-    Claim(
-        "table7",
-        "Removing rebalancing or recycling hurts more than removing the second LNet",
-        lambda v: [
-            test
-            for part in ("rebalancing", "recycling")
-            for test in v[0].beats(_REMOVED["the second LNet"], ["Avg"], [_REMOVED[part]])
-        ],
+    *(_ablation(f"Removing {part} hurts", "rslr", row) for part, row in _REMOVED.items()),
+    *(
+        _ablation(f"Removing {part} hurts more than removing the second LNet", _ONE_LNET, row)
+        for part, row in _REMOVED.items()
+        if row != _ONE_LNET
     ),
     Claim(
         "figure6",
@@ -262,20 +262,16 @@ def verdict(claim: Claim, readers: dict[str, Reader]) -> tuple[str, str]:
         return claim.tests([_View(readers[study], grid, mode) for grid in readers[study].study.grids])
 
     trained = tests_in(claim.study, "finetune")
-    on_subset = any(grid.base.get("source_size") for grid in readers[claim.study].study.grids)
-    if not on_subset and (sign := overall(trained, claim.exceptions)):
+    if sign := overall(trained, claim.exceptions):
         return "**holds**" if sign > 0 else "**does not hold**", _evidence(trained)
 
-    runs = {"fine-tuned runs" if claim.study != "table3" else "runs on the paper's data": trained}
+    stand_in = tests_in(claim.stand_in, "finetune") if claim.stand_in else []
     if claim.study == "table3":
-        runs["stand-in runs"] = tests_in("table3_stand_in", "finetune")
+        runs = {"runs on the paper's data": trained, "stand-in runs": stand_in}
     else:
-        runs["frozen runs"] = tests_in(claim.study, "frozen")
-    runs = {
-        name + " on a subset" * on_subset: tests
-        for name, tests in runs.items()
-        if any(t.gap is not None for t in tests)
-    }
+        frozen = tests_in(claim.study, "frozen")
+        runs = {"fine-tuned runs": trained, "fine-tuned runs at reduced size": stand_in, "frozen runs": frozen}
+    runs = {name: tests for name, tests in runs.items() if any(test.gap is not None for test in tests)}
     if not runs:
         return "not tested", "The runs to compare are missing."
     words = {1: "agree", -1: "disagree", 0: "are inconclusive"}

@@ -8,12 +8,15 @@ __all__ = ['figure_files', 'draw']
 # %% ../../nbs/paper/13_drawings.ipynb #c02
 import io
 from collections.abc import Callable, Iterator
-from itertools import cycle, product
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from ..methods import find_method
@@ -31,7 +34,8 @@ _METHODS = {
     "tcl": ("TCL", _GREEN, "^"),
     "rda": ("RDA", _ORANGE, "s"),
     "rslr": ("RSLR", _BLUE, "o"),
-    "rslr, no rebalancing": ("RSLR, no rebalancing", _SKY, "P"),
+    "rslr, no rebalancing (overall)": ("RSLR, no rebalancing (overall)", _SKY, "P"),
+    "rslr, no rebalancing (per class)": ("RSLR, no rebalancing (per class)", _GREEN, "X"),
     "rslr, agreement": ("Agreement (RSLR)", _BLUE, "o"),
     "rslr, confidence": ("Confidence threshold", _BLACK, "d"),
     "cleanlab": ("cleanlab", "#332288", "v"),
@@ -82,12 +86,14 @@ def _official(reader: Reader, mode: str) -> bool:
 
 # %% ../../nbs/paper/13_drawings.ipynb #c06
 def _toy(reader: Reader, mode: str) -> Figure:
-    figure, axes = _canvas(1, 3, (10, 4.2), sharex=True, sharey=True)
+    figure, axes = _canvas(2, 3, (10, 7.2), sharex=True, sharey=True)
     titles = ("Source only", "Filtering alone (no recycling, no rebalancing)", "RSLR")
-    for ax, title, job in zip(axes[0], titles, reader.study.measurements, strict=True):
+    for ax, title, job in zip(axes.flat, 2 * titles, reader.study.measurements, strict=True):
         status, record = reader.look(job)
         ax.set_title(title, fontsize=10)
         ax.set(xlabel="feature 1", aspect="equal", xlim=(-3.6, 3.2), ylim=(-2.2, 3.2))
+        ax.set_ylabel("Target: {} circles, {} triangles\nfeature 2".format(*job.arguments["target_sizes"]))
+        ax.label_outer()
         if not record:
             _note(ax, status)
             continue
@@ -108,12 +114,12 @@ def _toy(reader: Reader, mode: str) -> Figure:
         axis = np.linspace(-record["extent"], record["extent"], round(len(decision) ** 0.5))
         ax.contour(axis, axis, decision.reshape(len(axis), -1), [127.5], colors=_RED, linewidths=1.8)
         ax.plot([], [], color=_RED, label="learnt boundary")
+        ax.axvline(record["best_boundary"], color=_GREY, linestyle="--", linewidth=1.2, label="best for the target")
         accuracies = record["accuracies"]
         scores = f"{accuracies[0]:.1f}% here; {Entry(dict(enumerate(accuracies))).text()} over {len(accuracies)} seeds"
         ax.set_title(f"{title}\n{scores}", fontsize=10)
-    axes[0, 0].set_ylabel("feature 2")
-    title = "Target accuracy on a toy, trained from scratch. Circles are 80% of the source and 20% of the target"
-    return _finish(figure, title, official=True, legend_columns=4)
+    title = "Target accuracy on a toy, trained from scratch. The source has 240 circles and 60 triangles"
+    return _finish(figure, title, official=True, legend_columns=5)
 
 
 def _class_counts(reader: Reader, mode: str) -> Figure:
@@ -139,22 +145,37 @@ def _first_seed(reader: Reader, grid: Grid, row: str, column: str, mode: str) ->
     return reader.look(grid.cells(row, column, mode, reader.study.seeds[0])[0])
 
 
+def _scatter_classes(ax: Axes, embedding: Record) -> None:
+    points, labels = np.column_stack([embedding["x"], embedding["y"]]), np.array(embedding["labels"])
+    ax.scatter(points[:, 0], points[:, 1], s=7, c=colormaps["turbo"](labels / max(1, labels.max())), linewidths=0)
+    # No palette keeps this many classes apart for every reader, so each also gets its number, at its medoid.
+    for label in np.unique(labels):
+        own = points[labels == label]
+        centre = own[np.linalg.norm(own[:, None] - own, axis=2).sum(1).argmin()]
+        halo = [withStroke(linewidth=1.5, foreground="white")]
+        ax.annotate(label + 1, centre, (2, 2), textcoords="offset points", fontsize=6, path_effects=halo)
+
+
 def _embeddings(reader: Reader, mode: str) -> Figure:
     (grid,) = reader.study.grids
-    figure, axes = _canvas(len(grid.columns), len(grid.rows), (max(7.5, 2.3 * len(grid.rows)), 5.6))
+    figure, axes = _canvas(len(grid.columns), len(grid.rows), (max(7.5, 2.5 * len(grid.rows)), 6.4))
     for ax, (column, row) in zip(axes.flat, product(grid.columns, grid.rows), strict=True):
         status, record = _first_seed(reader, grid, row, column, mode)
         ax.set(xticks=[], yticks=[], xlabel="t-SNE 1", ylabel="t-SNE 2", box_aspect=1)
         title = f"{_METHODS.get(row, (row,))[0]}, noise {column}"
         if embedding := record.get("embedding"):
-            x, y, labels = (np.array(embedding[name]) for name in ("x", "y", "labels"))
-            for label, (marker, colour) in zip(np.unique(labels), cycle(product("o^sP", _PALETTE))):
-                ax.scatter(x[labels == label], y[labels == label], s=6, c=colour, marker=marker, linewidths=0)
-            title += f"\n{record['accuracy']:.1f}%, silhouette {embedding['silhouette']:.2f}"
+            _scatter_classes(ax, embedding)
+            accuracy, silhouette = (
+                reader.entry(scored, row, column, mode) for scored in (replace(grid, metric="accuracy"), grid)
+            )
+            title += f"\naccuracy {accuracy.text()}\nsilhouette {silhouette.text(2)}"
         else:
             _note(ax, status)
         ax.set_title(title, fontsize=9)
-    title = f"Target features on A2W, marked by true class ({_MODES[mode]}, seed {reader.study.seeds[0]})"
+    title = (
+        f"Target features on A2W, coloured and numbered by true class ({_MODES[mode]}). "
+        f"The points are of seed {reader.study.seeds[0]}, and the scores of {_seed_count(reader, mode)}"
+    )
     return _finish(figure, title, official=_official(reader, mode))
 
 
@@ -163,12 +184,15 @@ def _pseudo_labels(reader: Reader, mode: str) -> Figure:
     figure, axes = _canvas(2, len(grid.tasks), (8, 5.2), sharex=True, height_ratios=(3, 2))
     for (top, bottom), task in zip(axes.T, grid.tasks, strict=True):
         for row in grid.rows:
-            history = _first_seed(reader, grid, row, task, mode)[1].get("history", [])
-            if epochs := [epoch for epoch in history if "target_count" in epoch]:
+            records = (reader.look(grid.cells(row, task, mode, seed)[0])[1] for seed in reader.seeds(grid))
+            histories = ([epoch for epoch in one.get("history", []) if "target_count" in epoch] for one in records)
+            if runs := list(filter(None, histories)):
                 label, colour, marker = _style(grid, row)
                 for ax, name in ((top, "target_accuracy"), (bottom, "target_count")):
-                    values = np.array([epoch[name] for epoch in epochs], float)
-                    ax.plot(range(1, len(epochs) + 1), values, color=colour, marker=marker, markersize=4, label=label)
+                    values = np.array([[epoch[name] for epoch in run] for run in runs], float)
+                    epochs = range(1, values.shape[1] + 1)
+                    ax.plot(epochs, values.mean(0), color=colour, marker=marker, markersize=4, label=label)
+                    ax.fill_between(epochs, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
         if not top.lines:
             _note(top, "not run")
         top.set(title=task, ylabel="correct pseudo-labels (%)")
@@ -176,8 +200,7 @@ def _pseudo_labels(reader: Reader, mode: str) -> Figure:
         bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
         for ax in (top, bottom):
             ax.grid(alpha=0.3)
-    size = {**grid.base, **grid.overrides}["source_size"] or "all"
-    setup = f"{_MODES[mode]}, {size} source images, seed {reader.study.seeds[0]}"
+    setup = f"{_MODES[mode]}; mean and range of {_seed_count(reader, mode)}"
     title = f"Selected target pseudo-labels at noise 0.4 ({setup})"
     return _finish(figure, title, official=_official(reader, mode))
 

@@ -14,7 +14,7 @@ from typing import Literal
 
 from .cells import Cell, Job, Record, Records, Status, status_of
 from .grids import Study
-from .studies import figure6
+from .studies import figure6, figure7
 from ..tasks import DIGIT_NETWORKS, TASKS
 
 # %% ../../nbs/paper/04_plans.ipynb #c05
@@ -54,21 +54,12 @@ class Step:
 
 
 def _distinct_jobs(studies: Sequence[Study], mode: str) -> list[Job]:
-    # Figure 6 draws runs of Table 4. They store their t-SNE whichever study runs them, to be trained once.
-    drawn = figure6()
-    in_figure6 = [
-        {**grid.columns[column], **grid.rows[row], "task": task, "seed": seed, "noise_type": "symmetric", "mode": mode}
-        for grid in drawn.grids
-        for row in grid.rows
-        for column in grid.columns
-        for task in grid.tasks
-        for seed in drawn.seeds
-    ]
-    jobs: dict[str, Job] = {}
-    for job in (job for study in studies for job in study.jobs(mode)):
-        keep = job.keep | jobs.get(job.name, job).keep
-        jobs[job.name] = replace(job, keep=keep | drawn.keep if getattr(job, "settings", None) in in_figure6 else keep)
-    return list(jobs.values())
+    # Figures 6 and 7 draw runs of Table 4. These keep what is drawn whichever study runs them, to be trained once.
+    jobs = [job for study in studies for job in study.jobs(mode)]
+    kept: dict[str, frozenset[str]] = defaultdict(frozenset)
+    for job in (*jobs, *figure6().jobs(mode), *figure7().jobs(mode)):
+        kept[job.name] |= job.keep
+    return list({job.name: replace(job, keep=kept[job.name]) for job in jobs}.values())
 
 
 def plan(studies: Sequence[Study], mode: str, records: Records) -> list[Step]:

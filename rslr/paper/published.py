@@ -30,6 +30,7 @@ TCL [1] | 76.56 | 75.62 | 51.06 | 94.37 | 56.00 | 88.80 | 73.73
 GearNet + DANN [1] | 74.34 | 72.29 | 53.26 | 95.00 | 57.42 | 90.49 | 73.80
 GearNet + TCL [1] | 79.68 | 79.16 | 49.07 | 94.58 | 53.12 | 93.22 | 74.80
 UncertaintyRank [2] | 90.2 | 90.4 | 72.2 | 95.8 | 70.7 | 93.9 | 85.5
+CPC [3] | 87.9 | 92.2 | 73.0 | 94.8 | 74.2 | 95.4 | 86.25
 """
 _LOGS = "the authors' logs in `junbaoZHUO/UncertaintyRank` on GitHub (Zhuo et al., IEEE TMM 2022), last evaluation"
 
@@ -45,7 +46,8 @@ PUBLISHED = {
         ["Method", "A2W", "A2D", "W2A", "W2D", "D2A", "D2W", "Avg"],
         _rows(_OFFICE31),
         "[1] The README of `Renchunzi-Xie/GearNet` on GitHub: frozen backbone, best checkpoint, 38.7% of labels wrong. "
-        f"[2] Fine-tuned; mean of five runs in {_LOGS}.",
+        f"[2] Fine-tuned; mean of five runs in {_LOGS}. [3] Fine-tuned; last epoch, mean of three runs in the authors' "
+        "logs in `Hehxcf/CPC` on GitHub (Zhi et al., AAAI 2024). The logs omit the noise; 40% is what its README runs.",
     ),
     "table6": Published("mixed noise 0.4", ["Method", "Avg"], _rows("UncertaintyRank | 66.5"), f"Source: {_LOGS}."),
 }

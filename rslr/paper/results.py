@@ -16,7 +16,7 @@ from .claims import CLAIMS, RULE, verdict
 from .drawings import draw, figure_files
 from .entries import Reader
 from .grids import Study
-from .studies import EXTENSION, FURTHER, PAPER, STUDIES
+from .studies import EXTENSION, FURTHER, PAPER, REDUCED, STUDIES
 from .tables import as_csv, as_latex, as_markdown, lines_of, markdown_table
 from ..storage import atomic
 
@@ -70,7 +70,12 @@ deviation over seeds, and photographs use ResNet-50. *Frozen* runs train on fixe
 | not run, incomplete | No run, or no seed with all the tasks of this entry |
 | stale | The record's settings or method revision are no longer the cell's |
 | collapsed | The method's own rule left it no sample to train on, in all runs or in those counted |"""
-_GROUPS = {"The paper's tables and figures": PAPER, "Not in the paper": FURTHER, "Our extension, RSLR+": EXTENSION}
+_GROUPS = {
+    "The paper's tables and figures": PAPER,
+    "Fine-tuning at reduced size": REDUCED,
+    "Not in the paper": FURTHER,
+    "Our extension, RSLR+": EXTENSION,
+}
 
 
 def _readme(sections: dict[str, Section]) -> str:
