@@ -133,7 +133,12 @@ def figure1() -> Study:
         for target, sizes in {"balanced": [150, 150], "reversed": [60, 240]}.items()
         for label, (method, settings) in variants.items()
     ]
-    return Study("figure1", "Figure 1: a two-class toy", measurements=runs)
+    note = (
+        "A fifth of the source's labels are wrong. RSLR gives each class the same quota of pseudo-labels, which "
+        "amounts to assuming a balanced target. In the top row that is true, and RSLR finds the best boundary. In the "
+        "bottom row the circles' quota is filled with triangles, and RSLR is the worst of the three."
+    )
+    return Study("figure1", "Figure 1: a two-class toy", note=note, measurements=runs)
 
 
 def _class_counts(name: str, title: str, dataset: str) -> Study:
@@ -163,7 +168,7 @@ def figure7() -> Study:
     title = "Figure 7: accuracy of the selected pseudo-labels"
     return Study("figure7", title, [grid], THREE_SEEDS, keep=frozenset({"history"}))
 
-# %% ../../nbs/paper/03_studies.ipynb #c17
+# %% ../../nbs/paper/03_studies.ipynb #c09
 _REDUCED_NOTE = f"Reduced size, so not comparable with the paper's tables. Settings: {_spelt(REDUCED_SETTINGS)}."
 
 
@@ -186,7 +191,7 @@ def fine_tuning() -> Study:
     rows["source_only, DINOv2-small"] = {"method": "source_only", "backbone": DINO_SMALL}
     return _reduced("fine_tuning", "Does every recipe learn when fine-tuned?", rows, ["D2W"], [0])
 
-# %% ../../nbs/paper/03_studies.ipynb #c09
+# %% ../../nbs/paper/03_studies.ipynb #c11
 def noise_rate() -> Study:
     rows, tasks = per_method("source_only", "tcl", "rda", "rslr", "rslr_plus"), ("D2A", "W2A", "D2W")
     grid = Grid("Mean of D2A, W2A and D2W, by symmetric noise rate", rows, _rates(0, 0.2, 0.4, 0.6, 0.8), tasks)
@@ -222,7 +227,7 @@ def sensitivity() -> Study:
     ]
     return Study("sensitivity", "Sensitivity of RSLR to τ and γ0 on Office-31", grids)
 
-# %% ../../nbs/paper/03_studies.ipynb #c11
+# %% ../../nbs/paper/03_studies.ipynb #c13
 RESNET = "resnet50.tv_in1k"
 DINO_SMALL = "vit_small_patch14_dinov2.lvd142m"
 DINO_BASE = "vit_base_patch14_dinov2.lvd142m"
@@ -299,7 +304,7 @@ def plus_diagnostics() -> Study:
     title = "RSLR+: finding wrong labels, and calibration"
     return Study("plus_diagnostics", title, [issues, calibration], THREE_SEEDS, f"{_PLUS_NOTE} It flags no labels.")
 
-# %% ../../nbs/paper/03_studies.ipynb #c13
+# %% ../../nbs/paper/03_studies.ipynb #c15
 PAPER = (table3, table3_stand_in, table4, table5, table6, table7, figure1, figure4, figure5, figure6, figure7)
 REDUCED = (table4_reduced, table7_reduced, fine_tuning)
 FURTHER = (noise_rate, label_shift, mixed, sensitivity)
