@@ -8,8 +8,8 @@ from importlib.metadata import version
 from multiprocessing import get_context
 from pkgutil import resolve_name
 
+from rslr.base.storage import data_root
 from rslr.errors import InputError, check_choice
-from rslr.storage import data_root
 
 BENCHMARKS = {
     name: f"benchmarks.{module}:{name}"

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from rslr import Config
-from rslr.methods import find_method
+from rslr.config import find_method
+from rslr.datasets.photos import domain_folder
 from rslr.networks import digit_network, three_layer_head
-from rslr.photo_sets import domain_folder
-from rslr.problem import Problem, build_problem
-from rslr.runs import Prepared, prepare
+from rslr.problem import Problem
+from rslr.runs.run import Prepared, prepare
+from rslr.runs.setup import build_problem
 from rslr.training import Trainer, batches
 
 from .conventional import ConventionalEpoch, Item, Size, pil_views
@@ -49,7 +50,7 @@ class WatchedTrainer(Trainer):
 def train(config: Config) -> tuple[Prepared, Problem, WatchedTrainer]:
     prepared, trainer = prepare(config), WatchedTrainer()
     problem = build_problem(prepared.benchmark.inputs, prepared.config, prepared.backbone)
-    with patch("rslr.method.batches", trainer.batches):
+    with patch("rslr.algorithm.fit.batches", trainer.batches):
         find_method(config.method).load()(problem, prepared.config.settings, trainer)
     return prepared, problem, trainer
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rslr.backbones import Pretrained
-from rslr.method import fit_rslr
+from rslr.algorithm.fit import fit_rslr
+from rslr.pretrained.backbones import Pretrained
 from rslr.problem import PixelDomain, Problem
 from rslr.settings import RSLRSettings
 from rslr.training import Trainer

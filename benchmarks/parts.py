@@ -11,17 +11,17 @@ from torch.utils.data import DataLoader
 from torchvision import transforms as T
 
 from rslr import Config, RSLRPlusClassifier
-from rslr.augment import N_DRAWS, strong_view
-from rslr.backbones import load_backbone
-from rslr.devices import keep_freed_memory
-from rslr.features import FeatureExtractor
-from rslr.folders import find_images
-from rslr.images import cached_pixels, decode_all, from_files
-from rslr.photo_sets import domain_folder
-from rslr.plus.peer_settings import LogisticSettings
-from rslr.plus.peers import logistic_regression, scaled_features
-from rslr.problem import build_problem, stored_side
-from rslr.runs import prepare
+from rslr.base.devices import keep_freed_memory
+from rslr.baselines.catalogue import LogisticSettings
+from rslr.baselines.linear import logistic_regression, scaled_features
+from rslr.datasets.photos import domain_folder
+from rslr.images.decoding import cached_pixels, decode_all, from_files
+from rslr.images.folders import find_images
+from rslr.images.views import N_DRAWS, strong_view
+from rslr.pretrained.backbones import load_backbone
+from rslr.pretrained.features import FeatureExtractor
+from rslr.runs.run import prepare
+from rslr.runs.setup import build_problem, stored_side
 
 from .conventional import Images, pil_views
 from .timing import DEVICE, LOADER_WORKERS, ON_GPU, empty_cache, report, report_ratio, seconds

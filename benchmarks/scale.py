@@ -30,7 +30,7 @@ def _run(name: str, case: Callable[..., Any], *arguments: int, limits: tuple[int
 
 def _estimator(rows: int, n_classes: int) -> tuple[float, str]:
     from rslr import RSLRPlusClassifier
-    from rslr.noise import flip_labels
+    from rslr.datasets.noise import flip_labels
 
     rng = np.random.default_rng(0)
     labels = rng.integers(n_classes, size=rows)
@@ -77,9 +77,9 @@ def _syn_digits(count: int) -> tuple[float, str]:
     from scipy.io import savemat
 
     from rslr import Config
-    from rslr.problem import build_problem
-    from rslr.runs import prepare
-    from rslr.storage import data_root
+    from rslr.base.storage import data_root
+    from rslr.runs.run import prepare
+    from rslr.runs.setup import build_problem
 
     with empty_cache() as folder:
         for split, size in (("train", count), ("test", 100)):

@@ -13,20 +13,20 @@ if "OMP_WAIT_POLICY" not in os.environ:
 
 if TYPE_CHECKING:
     from .config import Config as Config
+    from .config import register as register
     from .methods import Method as Method
-    from .methods import register as register
     from .models import Model as Model
     from .plus.estimator import RSLRPlusClassifier as RSLRPlusClassifier
-    from .runs import run as run
+    from .runs.run import run as run
 
 # Imported on first use: papermill and `rslr --help` load this package and must not wait for torch.
 _MODULES = {
     "Config": "config",
     "Method": "methods",
-    "register": "methods",
+    "register": "config",
     "Model": "models",
     "RSLRPlusClassifier": "plus.estimator",
-    "run": "runs",
+    "run": "runs.run",
 }
 __all__ = list(_MODULES)
 

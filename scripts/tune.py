@@ -10,9 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from rslr.errors import InputError, check_choice
-from rslr.paper.cells import Cell, Records
+from rslr.paper.jobs import Records, Run
 from rslr.paper.studies import DIGIT_METHODS, OFFICE_METHODS, STAND_IN_SETTINGS
-from rslr.paper.worker import Worker
+from rslr.paper.sweep.worker import Worker
 
 Values = dict[str, Any]
 SEED = 100  # of no table
@@ -89,9 +89,9 @@ def tune(method: str, network: Network, worker: Worker) -> Values:
     """The settings with the best mean accuracy on the network's tasks, after one turn for each setting."""
 
     def score(settings: Values) -> float:
-        cells = [Cell({**task, "method": method, "seed": SEED, **settings}) for task in network.tasks]
-        outcomes = [worker.attempt(cell, wait=True) for cell in cells]
-        scores = [(worker.records.current(cell) or {}).get("accuracy", 0) for cell in cells]  # a failed run scores 0
+        runs = [Run({**task, "method": method, "seed": SEED, **settings}) for task in network.tasks]
+        outcomes = [worker.attempt(run, wait=True) for run in runs]
+        scores = [(worker.records.current(run) or {}).get("accuracy", 0) for run in runs]  # a failed run scores 0
         failures = [outcome.detail for outcome in outcomes if outcome.status == "failed"]
         print(f"{method} {fmean(scores):.1f}", scores, *settings.values(), *failures, flush=True)
         return fmean(scores)

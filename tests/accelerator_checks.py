@@ -14,12 +14,13 @@ from miniatures import write_domain
 from simulated_gpu import MODELS, simulated
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rslr import Config, Model, cli, run, training
-from rslr.devices import resolve
+from rslr import Config, Model, run, training
+from rslr.base.records import read_record
+from rslr.cli.main import main
+from rslr.config import built_in_methods, find_method
 from rslr.errors import InputError
-from rslr.methods import built_in_methods, find_method
-from rslr.paper.cells import Records
-from rslr.records import read_record
+from rslr.paper.jobs import Records
+from rslr.runs.setup import resolve
 from rslr.training import Trainer
 
 ACCELERATOR = os.environ["ACCELERATOR"]
@@ -75,7 +76,7 @@ def test_runs_and_its_saved_model_predicts_the_same(config, method, mode):
 @pytest.mark.skipif(ACCELERATOR != "MPS", reason="needs float32 and the CPU's own kernels")
 @pytest.mark.parametrize("method, mode", RUNS)
 def test_float32_matches_the_cpu_bit_for_bit(config, method, mode, monkeypatch):
-    monkeypatch.setattr("rslr.backbones.cpu_trains_in_bfloat16", lambda: False)
+    monkeypatch.setattr("rslr.pretrained.backbones.cpu_trains_in_bfloat16", lambda: False)
     there, here = (run(config(method, mode=mode, device=device), progress=False) for device in (DEVICE, "cpu"))
     np.testing.assert_array_equal(there.fitted.probs, here.fitted.probs)
 
@@ -186,7 +187,7 @@ def command(monkeypatch, tiny_backbone):
         network = f"--backbone {tiny_backbone['backbone']} --image-size 32" * ("predict" not in line)
         monkeypatch.setattr(sys, "argv", f"rslr {line} {network} --device {DEVICE}".split())
         with pytest.raises(SystemExit) as ending:
-            cli.main()
+            main()
         assert not ending.value.code
 
     return call

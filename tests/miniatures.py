@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
-from rslr.fonts import render_digit
+from rslr.datasets.fonts import render_digit
 
 COLOURS = {"Alarm_Clock": (220, 40, 40), "Bike": (40, 200, 40), "Mug": (40, 40, 220), "Pen": (220, 220, 40)}
 

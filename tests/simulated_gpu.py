@@ -184,7 +184,7 @@ def simulated(model):
         for name, answer in answers.items():
             stack.enter_context(patch.object(torch.cuda, name, lambda *_, answer=answer, **__: answer))
         if model == "MPS":
-            stack.enter_context(patch("rslr.devices._is_cuda", return_value=False))
+            stack.enter_context(patch("rslr.base.devices._is_cuda", return_value=False))
         stack.enter_context(torch.backends.cudnn.flags(enabled=False))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         # Without these, torch.tensor(device=...) bypasses the mode, and Module.to drops the subclass.

@@ -8,13 +8,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rslr import training
 from rslr.baselines.catalogue import BASELINES
-from rslr.config import Config
+from rslr.config import Config, find_method
 from rslr.errors import Collapsed
-from rslr.methods import find_method
 from rslr.models import Model
 from rslr.networks import BOTTLENECK_WIDTH, bottleneck
 from rslr.problem import FeatureDomain, Problem, infer
-from rslr.runs import run
+from rslr.runs.run import run
 from rslr.training import Trainer
 
 every_baseline = pytest.mark.parametrize("name", [method.name for method in BASELINES])

@@ -11,8 +11,8 @@ import nbformat
 import pytest
 from typer.testing import CliRunner
 
-from rslr.cli import app
-from rslr.papermill_hook import missing_output
+from rslr.cli.main import app
+from rslr.cli.papermill_hook import missing_output
 
 NOTEBOOK = Path(__file__).parents[1] / "nbs" / "run_task.ipynb"
 
@@ -28,7 +28,7 @@ def test_papermill_in_a_terminal_runs_the_demo_well_ahead_of_source_only(papermi
 
     # None in sys.modules makes an import fail, as if the library were not installed.
     without = "import sys; sys.modules.update(dict.fromkeys(['papermill', 'nbdev', 'fastcore', 'pooch']))"
-    command = [sys.executable, "-c", f"{without}; from rslr.cli import main; main()", "run", "--task", "demo"]
+    command = [sys.executable, "-c", f"{without}; from rslr.cli.main import main; main()", "run", "--task", "demo"]
     output = subprocess.check_output(
         [*command, "--method", "source_only", "--device", "cpu", "--out", "plain"], text=True
     )

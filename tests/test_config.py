@@ -6,9 +6,9 @@ from dataclasses import FrozenInstanceError, replace
 import pytest
 
 from rslr import Config, Method, register
+from rslr.cli.options import parse_settings
+from rslr.config import built_in_methods
 from rslr.errors import InputError
-from rslr.methods import built_in_methods
-from rslr.options import parse_settings
 
 
 @pytest.mark.parametrize(
@@ -94,5 +94,5 @@ def test_stray_word_on_the_command_line_is_refused():
 
 
 def test_configuration_and_command_line_import_nothing_heavy():
-    code = "import sys, rslr.cli; rslr.Config(); print(*{'torch', 'numpy', 'sklearn', 'nbdev'} & set(sys.modules))"
+    code = "import sys, rslr.cli.main; rslr.Config(); print(*{'torch', 'numpy', 'sklearn', 'nbdev'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -5,11 +5,11 @@ import pytest
 from miniatures import COLOURS, write_domain
 
 from rslr import Config
-from rslr.data import load_benchmark
+from rslr.datasets.benchmark import load_benchmark
+from rslr.datasets.noise import damage_some
 from rslr.errors import InputError
-from rslr.noise import damage_some
-from rslr.problem import build_problem
-from rslr.runs import prepare
+from rslr.runs.run import prepare
+from rslr.runs.setup import build_problem
 
 
 def load(**values):

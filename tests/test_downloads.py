@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from rslr import downloads
-from rslr.downloads import Source, fetch, unpack
+from rslr.base import downloads
+from rslr.base.downloads import Source, fetch, unpack
+from rslr.datasets.photos import PHOTO_SETS, domain_folder
 from rslr.errors import InputError
-from rslr.photo_sets import PHOTO_SETS, domain_folder
 
 
 @pytest.fixture

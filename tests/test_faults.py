@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 import torch
 
-from rslr import Config, Method, Model, register, run, storage, training
+from rslr import Config, Method, Model, register, run, training
+from rslr.base import storage
+from rslr.base.records import read_record
 from rslr.errors import InputError, TrainingError
-from rslr.records import read_record
 
 # Children are forked from a fresh server that has torch loaded, so each starts in a moment.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["rslr.runs", "rslr.method", "timm", "torch._dynamo"])
+PROCESSES.set_forkserver_preload(["rslr.runs.run", "rslr.algorithm.fit", "timm", "torch._dynamo"])
 
 
 @pytest.fixture
@@ -107,7 +108,7 @@ def test_a_nan_loss_stops_at_once_and_keeps_the_last_good_checkpoint(settings, m
         steps.append(1)
         return logits.mean() * (torch.nan if len(steps) > 4 else 0)
 
-    monkeypatch.setattr("rslr.method.summed_cross_entropy", poisoned)
+    monkeypatch.setattr("rslr.algorithm.fit.summed_cross_entropy", poisoned)
     with pytest.raises(TrainingError, match="no longer finite in epoch 2 of warm-up"):
         run(Config(**settings, out="out"), progress=False)
     (file,) = (tmp_path / "cache/checkpoints").glob("*/*.pt")

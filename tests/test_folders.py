@@ -1,9 +1,9 @@
 import pytest
 
+from rslr.datasets.photos import domain_folder
 from rslr.errors import InputError
-from rslr.folders import class_folders, find_images
-from rslr.own.labels import read_labels
-from rslr.photo_sets import domain_folder
+from rslr.images.folders import class_folders, find_images
+from rslr.own.votes import read_labels
 
 
 def touch(root, *names):
@@ -58,7 +58,7 @@ def test_class_folders_spelt_alike_are_one_class(tmp_path):
 
 
 def test_too_many_classes_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("rslr.own.labels.MAX_CLASSES", 2)
+    monkeypatch.setattr("rslr.own.votes.MAX_CLASSES", 2)
     with pytest.raises(InputError, match=r"3 classes.*limit is 2"):
         read_labels(touch(tmp_path, "a/1.jpg", "b/1.jpg", "c/1.jpg"))
 

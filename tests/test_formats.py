@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from rslr import Model
+from rslr.base.records import read_record
 from rslr.errors import InputError
-from rslr.images import from_array
-from rslr.records import read_record
+from rslr.images.decoding import from_array
 
 MODEL_1 = {
     "format": 1,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from rslr.images import UnreadableImages, cached_pixels, from_files
+from rslr.images.decoding import UnreadableImages, cached_pixels, from_files
 
 SIDE = 16
 COLOUR = np.kron([[[200, 40, 40], [40, 200, 40]], [[40, 40, 200], [200, 200, 40]]], np.ones((32, 48, 1))).astype("u1")

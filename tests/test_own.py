@@ -13,10 +13,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import rslr
+from rslr.baselines.source_only import fit_source_only
 from rslr.errors import InputError
 from rslr.own.adapt import adapt
 from rslr.own.predict import predict
-from rslr.source_only import fit_source_only
 
 CLASSES = list(COLOURS)
 BRIEFLY = {"epochs": 1, "steps_per_epoch": 3}
@@ -111,7 +111,7 @@ def test_no_noise_is_added_or_claimed(run):
     with pytest.raises(InputError, match="--noise"):
         run(method="spy")
     record = run(method="spy", noise=0.5, **BRIEFLY).record
-    files = sorted(Path("source").glob("*/*"), key=rslr.storage.file_digest)
+    files = sorted(Path("source").glob("*/*"), key=rslr.base.storage.file_digest)
     assert seen[0].noisy_labels.tolist() == [CLASSES.index(file.parent.name) for file in files]
     assert seen[0].noise_rate == record["told_noise_rate"] == 0.5
     assert not [name for name in record["config"] if "noise" in name]
@@ -247,7 +247,7 @@ def test_a_suspect_with_an_odd_name_can_be_corrected(run, name):
     run(corrections="out/label_issues.csv")
     assert "".join(run().record["notes"]).encode()  # the terminal can print them
     kept = {row["content"]: row["label"] for row in rows_of("out/corrections.csv")}
-    assert len(kept) == 16 and kept[rslr.storage.file_digest(file)] == "Bike"
+    assert len(kept) == 16 and kept[rslr.base.storage.file_digest(file)] == "Bike"
 
 
 def test_a_correction_is_trusted_against_the_evidence(run):
@@ -364,7 +364,7 @@ def test_the_command(run, tiny_backbone):
 
 
 def test_the_commands_import_nothing_heavy():
-    code = "import sys, rslr.own.commands; sys.exit(bool({'numpy', 'pandas', 'torch'} & set(sys.modules)))"
+    code = "import sys, rslr.cli.own; sys.exit(bool({'numpy', 'pandas', 'torch'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from rslr.errors import InputError
 from rslr.own.corrections import read_corrections
-from rslr.own.labels import read_labels, read_truth
+from rslr.own.votes import read_labels, read_truth
 
 NAMES = ["a/1.jpg", "a/café 2.jpg", "b/1.jpg"]
 CLEAN = [{"cat": 1}, {"cat": 1}, {"dog": 1}]

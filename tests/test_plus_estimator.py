@@ -15,7 +15,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from rslr import RSLRPlusClassifier
 from rslr.errors import InputError
-from rslr.plus.rows import toy_domains
+from rslr.plus.numerics import toy_domains
 
 TOY = toy_domains([40] * 4, [40] * 4, spread=0.7)
 

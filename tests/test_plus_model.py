@@ -12,8 +12,8 @@ from rslr.errors import InputError
 from rslr.plus import graphs
 from rslr.plus.embedding import embed
 from rslr.plus.model import fit_plus, predict_proba
+from rslr.plus.numerics import one_hot, toy_domains, unit_rows
 from rslr.plus.proportions import label_shift_bias
-from rslr.plus.rows import one_hot, toy_domains, unit_rows
 from rslr.plus.settings import PlusSettings
 
 

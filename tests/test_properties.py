@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from rslr.augment import N_DRAWS, strong_view, weak_view
-from rslr.division import divide
-from rslr.labelling import propose_by_agreement
-from rslr.noise import flip_labels
-from rslr.rebalancing import select
-from rslr.records import from_cell, write_csv
+from rslr.algorithm.division import divide
+from rslr.algorithm.labelling import propose_by_agreement
+from rslr.algorithm.rebalancing import select
+from rslr.base.csv_files import from_field, write_csv
+from rslr.datasets.noise import flip_labels
+from rslr.images.views import N_DRAWS, strong_view, weak_view
 from rslr.training import batches
 
 SIZES = [0, 1, 2, 3, 17, 400]
@@ -105,5 +105,5 @@ def test_any_text_survives_a_table(rng):
     write_csv(Path("table.csv"), ("text", "number"), [(text, "-1") for text in texts])
     with Path("table.csv").open(newline="") as file:
         _, *rows = csv.reader(file)
-    assert [(from_cell(text), number) for text, number in rows] == [(text, "-1") for text in texts]
+    assert [(from_field(text), number) for text, number in rows] == [(text, "-1") for text in texts]
     assert not any(text.startswith(("=", "@", "+a", "-a")) for text, _ in rows)

@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rslr import Config, Model, problem, run
-from rslr.backbones import load_backbone
+from rslr.algorithm.losses import summed_cross_entropy
 from rslr.errors import InputError
-from rslr.images import ImageSet
-from rslr.losses import summed_cross_entropy
-from rslr.runs import prepare
+from rslr.images.decoding import ImageSet
+from rslr.pretrained.backbones import load_backbone
+from rslr.runs.run import prepare
 
 SHORT = {"warmup_epochs": 1, "epochs": 2}
 
@@ -204,7 +204,7 @@ def test_a_few_recycled_labels_do_not_weigh_as_much_as_a_clean_batch(go, monkeyp
             weights.append([part.abs().sum().item() for part in grads.split([len(target) for target in targets])])
         return summed_cross_entropy(logits, targets)
 
-    monkeypatch.setattr("rslr.method.summed_cross_entropy", weighed)
+    monkeypatch.setattr("rslr.algorithm.fit.summed_cross_entropy", weighed)
     last = go(noise=0.2, warmup_epochs=6, epochs=1, lnets=1, batch_size=16, gamma_start=0).record["history"][-1]
     clean, recycled, _ = np.sum(weights, axis=0)
     assert 2 <= last["recycled_count"] < 16 <= last["clean_count"]

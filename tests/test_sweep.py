@@ -12,17 +12,17 @@ import pytest
 import torch
 from miniatures import write_office_home
 
+from rslr.base.progress import Progress
+from rslr.config import find_method
 from rslr.errors import InputError, TrainingError
-from rslr.methods import find_method
-from rslr.paper import worker
-from rslr.paper.cells import Cell, Records
-from rslr.paper.grids import Grid, Study, per_method, per_task, select
-from rslr.paper.plans import plan
+from rslr.paper.grids import Grid, Study, narrow, per_method, per_task
+from rslr.paper.jobs import Records, Run
 from rslr.paper.reproducing import reproduce
-from rslr.paper.slurm import Slurm
 from rslr.paper.studies import figure6, figure7, find_studies, table4, table7
-from rslr.paper.sweep import sweep
-from rslr.progress import Progress
+from rslr.paper.sweep import worker
+from rslr.paper.sweep.plans import plan
+from rslr.paper.sweep.pool import sweep
+from rslr.paper.sweep.slurm import Slurm
 
 ROOT = Path(__file__).parents[1]
 RSLR = Path(sys.executable).with_name("rslr")
@@ -40,7 +40,7 @@ from rslr.errors import Collapsed
 from rslr.methods import Method
 
 def fit(problem, settings, trainer):
-    from rslr.source_only import fit_source_only
+    from rslr.baselines.source_only import fit_source_only
     with open("calls.txt", "a") as calls:
         print(trainer.seed, os.getpid(), file=calls)
     return fit_source_only(problem, settings, trainer)
@@ -236,7 +236,7 @@ def test_a_slurm_task_whose_gpu_does_not_work_fails(study_of, monkeypatch):
     def on_this_machine(run_share, jobs, records, device, *_):
         return iter(run_share(jobs, records, device))
 
-    monkeypatch.setattr("rslr.paper.sweep.run_array", on_this_machine)
+    monkeypatch.setattr("rslr.paper.sweep.pool.run_array", on_this_machine)
     with pytest.raises(TrainingError, match="cuda is not available"):
         sweep([study_of("source_only")], "results", slurm=Slurm(gpus=1)).check()
     assert not record_files()
@@ -245,14 +245,14 @@ def test_a_slurm_task_whose_gpu_does_not_work_fails(study_of, monkeypatch):
 @pytest.mark.parametrize("overrides, mode", [({}, "finetune"), ({"backbone": "vit_small_patch14_dinov2"}, "frozen")])
 def test_on_gpus_auto_fine_tunes_only_what_has_been_seen_to_work(overrides, mode):
     screen = io.StringIO()
-    sweep(select([table7()], overrides=overrides), slurm=Slurm(gpus=1), dry_run=True, progress=Progress(screen))
+    sweep(narrow([table7()], overrides=overrides), slurm=Slurm(gpus=1), dry_run=True, progress=Progress(screen))
     assert set(re.findall("symmetric0.4-([a-z]+)", screen.getvalue())) == {mode}
 
 
 def test_a_dry_run_lists_costs_and_writes_nothing():
     command = [RSLR, "reproduce", "table7", "sensitivity", "--dry-run", "--mode", "frozen", "--seeds", "0"]
     screen = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "44 cells: 44 not run. About 7 min" in screen
+    assert "44 runs: 44 not run. About 7 min" in screen
     assert not list(Path().iterdir())
 
 
@@ -276,7 +276,7 @@ def test_figures_are_drawn_from_what_a_sweep_keeps(study_of):
 
 
 def test_names_differ_exactly_where_configurations_do():
-    jobs = [job for study in find_studies(["all"]) for job in study.jobs("frozen") if isinstance(job, Cell)]
+    jobs = [job for study in find_studies(["all"]) for job in study.jobs("frozen") if isinstance(job, Run)]
     pairs = {(job.name.lower(), json.dumps(job.described)) for job in jobs if job.seed == 0}
     assert len(pairs) == len({name for name, _ in pairs}) == len({described for _, described in pairs})
     assert all(job.settings["mode"] == "frozen" for job in jobs if find_method(job.config.method).frozen_only)
@@ -297,21 +297,21 @@ def test_names_differ_exactly_where_configurations_do():
 )
 def test_bad_requests_are_refused_before_any_run(options, message):
     with pytest.raises(InputError, match=message):
-        sweep(select([table7()], **options), "results", mode="frozen")
+        sweep(narrow([table7()], **options), "results", mode="frozen")
     assert not Path("results").exists()
 
 
 @pytest.mark.parametrize(
-    ("notebook", "task", "cells"), [("table5", "Ar2Cl", 6), ("table6", "Rw2Pr", 2), ("table3", "S2M", 8)]
+    ("notebook", "task", "runs"), [("table5", "Ar2Cl", 6), ("table6", "Rw2Pr", 2), ("table3", "S2M", 8)]
 )
 def test_notebooks_run_through_on_miniatures(
-    papermill, tiny_backbone, miniature_root, monkeypatch, notebook, task, cells
+    papermill, tiny_backbone, miniature_root, monkeypatch, notebook, task, runs
 ):
     monkeypatch.setenv("RSLR_DATA", str(miniature_root))
     monkeypatch.delenv("IN_TEST", raising=False)
     settings = SHORT | {"warmup_epochs": 1} | ({"device": "cpu"} if notebook == "table3" else tiny_backbone)
     code, screen = papermill(f"paper/{notebook}.ipynb", tasks=task, methods="source_only,rslr", seeds=0, **settings)
     assert code == 0, screen
-    assert len(record_files()) == cells
-    assert Path(f"results/custom/{notebook}.md").read_text().count("(not the real data)") >= cells
+    assert len(record_files()) == runs
+    assert Path(f"results/custom/{notebook}.md").read_text().count("(not the real data)") >= runs
     assert "±" not in Path(f"results/tables/{notebook}.md").read_text()

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from rslr.errors import InputError
-from rslr.paper.cells import Records
-from rslr.paper.claims import CLAIMS, verdict
-from rslr.paper.entries import Reader
-from rslr.paper.grids import select
+from rslr.paper.grids import narrow
+from rslr.paper.jobs import Records
+from rslr.paper.report.claims import CLAIMS, verdict
+from rslr.paper.report.entries import Reader
+from rslr.paper.report.page import Section
 from rslr.paper.reproducing import reproduce
-from rslr.paper.results import Section
 from rslr.paper.studies import (
     figure6,
     figure7,
@@ -31,13 +31,13 @@ RECORDS = Records(Path("results"))
 
 
 def fill(study, accuracy, *, mode="frozen", **fields):
-    """Made-up records. `accuracy` maps a cell's settings to a number, to "collapsed", or to None for no record."""
-    for cell in {job.name: job for job in study.jobs(mode)}.values():
-        if (value := accuracy(cell.settings)) is not None:
+    """Made-up records. `accuracy` maps a run's settings to a number, to "collapsed", or to None for no record."""
+    for run in {job.name: job for job in study.jobs(mode)}.values():
+        if (value := accuracy(run.settings)) is not None:
             result = {"collapsed": "Nothing is left."} if value == "collapsed" else {"accuracy": value, **fields}
-            RECORDS.path(cell).parent.mkdir(parents=True, exist_ok=True)
-            record = {"format": 1, **cell.described, "official_data": True, **result}
-            RECORDS.path(cell).write_text(json.dumps(record))
+            RECORDS.path(run).parent.mkdir(parents=True, exist_ok=True)
+            record = {"format": 1, **run.described, "official_data": True, **result}
+            RECORDS.path(run).write_text(json.dumps(record))
 
 
 def row(study, label):
@@ -50,7 +50,7 @@ def readers():
 
 
 def cut(study, **options):
-    return select([study], **options)[0]
+    return narrow([study], **options)[0]
 
 
 @pytest.fixture
@@ -173,7 +173,7 @@ def test_figures_are_drawn_with_gaps_and_collapses(build):
 
 def test_the_command_needs_no_torch_and_check_sees_a_changed_record(ablation):
     def tables(*words):
-        script = "import sys; sys.modules['torch'] = None; from rslr.cli import main; main()"
+        script = "import sys; sys.modules['torch'] = None; from rslr.cli.main import main; main()"
         return subprocess.run([sys.executable, "-c", script, "tables", *words], capture_output=True, text=True)
 
     fill(ablation, lambda s: 70)
