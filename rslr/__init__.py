@@ -12,18 +12,24 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 if TYPE_CHECKING:
+    from .algorithm.catalogue import RSLR as RSLR
     from .config import Config as Config
     from .config import register as register
     from .methods import Method as Method
     from .models import Model as Model
     from .plus.estimator import RSLRPlusClassifier as RSLRPlusClassifier
     from .runs.run import run as run
+    from .tasks import Noise as Noise
+    from .tasks import Task as Task
 
 # Imported on first use: papermill and `rslr --help` load this package and must not wait for torch.
 _MODULES = {
     "Config": "config",
     "Method": "methods",
     "register": "config",
+    "Noise": "tasks",
+    "Task": "tasks",
+    "RSLR": "algorithm.catalogue",
     "Model": "models",
     "RSLRPlusClassifier": "plus.estimator",
     "run": "runs.run",

@@ -7,10 +7,12 @@ __all__ = ['ByTags', 'BUDGET', 'Method', 'matching']
 
 # %% ../nbs/library/methods.ipynb #c02
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pkgutil import resolve_name
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+from .base.registry import loaded
+from .errors import InputError, check_choice
 from .settings import BudgetSettings, Settings
 
 # %% ../nbs/library/methods.ipynb #c04
@@ -24,16 +26,35 @@ class Method:
     name: str
     fit: Callable[..., Any] | str
     settings: type[Settings] = BudgetSettings
-    revision: int = 1  # raise it whenever the method's results change: older records become stale
+    revision: int | str = 1  # raise it whenever the method's results change: older records become stale
     defaults: ByTags = field(default_factory=dict)
     presets: Mapping[str, ByTags] = field(default_factory=dict)
     told_noise_rate: bool = False
     strong_views: bool = False
     frozen_only: bool = False
     seen_fine_tuned: bool = False  # it has been seen to learn with a fine-tuned ResNet, so `auto` may choose that
+    title: str = ""  # its name in print, if that is not `name`
+    parts: Mapping[str, Callable[..., Any] | str] = field(default_factory=dict)  # keyword arguments of `fit`
 
     def load(self) -> Callable[..., Any]:
-        return resolve_name(self.fit) if isinstance(self.fit, str) else self.fit
+        return partial(loaded(self.fit), **{name: loaded(part) for name, part in self.parts.items()})
+
+    def variant(
+        self, name: str, *, title: str = "", revision: int = 1, settings: type[Settings] | None = None, **parts: Any
+    ) -> "Method":
+        """This method with some of its `parts` replaced. `settings` may be a subclass with further fields."""
+        for part in parts:
+            check_choice(f"part of {self.name}", part, self.parts)
+        if settings and not issubclass(settings, self.settings):
+            raise InputError(f"The settings of a variant must be a subclass of {self.settings.__name__}.")
+        return replace(
+            self,
+            name=name,
+            title=title,
+            revision=f"{self.revision}.{revision}",
+            settings=settings or self.settings,
+            parts={**self.parts, **parts},
+        )
 
 
 def matching(by_tags: ByTags, tags: set[str]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .base.cache import Rows
 from .base.devices import mixed_precision, upload
+from .errors import TrainingError
 from .images.views import N_DRAWS, centre_view, strong_view, weak_view
 from .networks import Predictor
 from .pretrained.features import inference_batch
@@ -69,11 +70,11 @@ def _dropout(features: Tensor, rate: float) -> Tensor:
 
 
 class FeatureDomain:
-    """Cached features: the plain view first, then any strong views."""
+    """Cached features: the plain view first, then any strong views. Without a `dropout` it has no strong view."""
 
     batch_size = 1024
 
-    def __init__(self, views: Sequence[Rows | np.ndarray], device: torch.device, *, dropout: float) -> None:
+    def __init__(self, views: Sequence[Rows | np.ndarray], device: torch.device, *, dropout: float | None) -> None:
         self.device, self.dropout, self._length = device, dropout, len(views[0])
         self._plain, *strong = (_reader(rows, device) for rows in views)
         self._strong = strong or [self._plain]
@@ -84,6 +85,8 @@ class FeatureDomain:
     def view(self, idx: Tensor, kind: View) -> Tensor:
         if kind != "strong":
             return self._plain(idx)
+        if self.dropout is None:
+            raise TrainingError("This method asks for strong views. Give its Method the argument strong_views=True.")
         features = self._strong[0](idx)
         for seen, read in enumerate(self._strong[1:], 2):  # leaves each view equally likely
             features = torch.where(torch.rand(len(idx), 1, device=self.device) < 1 / seen, read(idx), features)

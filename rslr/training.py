@@ -104,9 +104,11 @@ class Trainer:
         monitor: Domain | None = None,
         checkpoints: Path | None = None,
         progress: Progress = SILENT,
+        after_epoch: Callable[[list[dict[str, Any]]], None] = lambda journal: None,
     ) -> None:
         self.seed, self._monitor, self._checkpoints, self._progress = seed, monitor, checkpoints, progress
         self.journal: list[dict[str, Any]] = []
+        self._after_epoch = after_epoch
         self.fraction = 0.0  # how far the current stage has come, from 0 to 1
         self._epoch, self._count, self._loss_scale = 0, 1, _FIRST_LOSS_SCALE
         self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
@@ -146,6 +148,7 @@ class Trainer:
                     self.note(predictions=classify(predictor, self._monitor, idx)[1].argmax(1).short())
                 if file and time.monotonic() >= self._checkpoint_due:
                     self._save(file, state, self.journal[first_entry:])
+                self._after_epoch(self.journal)
                 bar.update()
         self.reseed(stage, "done")
 

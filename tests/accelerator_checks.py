@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rslr import Config, Model, run, training
 from rslr.base.records import read_record
 from rslr.cli.main import main
-from rslr.config import built_in_methods, find_method
+from rslr.config import METHODS, find_method
 from rslr.errors import InputError
 from rslr.paper.jobs import Records
 from rslr.runs.setup import resolve
@@ -25,8 +25,8 @@ from rslr.training import Trainer
 
 ACCELERATOR = os.environ["ACCELERATOR"]
 DEVICE = "mps" if ACCELERATOR == "mps" else "cuda"
-GRADIENT_METHODS = [name for name, method in built_in_methods().items() if not method.frozen_only]
-RUNS = [(name, "frozen") for name in built_in_methods()] + [(name, "finetune") for name in GRADIENT_METHODS]
+GRADIENT_METHODS = [name for name, method in METHODS.built_in.items() if not method.frozen_only]
+RUNS = [(name, "frozen") for name in METHODS.built_in] + [(name, "finetune") for name in GRADIENT_METHODS]
 stand_ins_only = pytest.mark.skipif(ACCELERATOR not in MODELS, reason="looks inside the stand-in")
 cuda_only = pytest.mark.skipif(ACCELERATOR.lower() == "mps", reason="a rule of CUDA")
 
@@ -196,7 +196,7 @@ def command(monkeypatch, tiny_backbone):
 def test_the_commands_run_and_reproduce(command):
     command("run --task Ar2Cl --epochs 1 --warmup-epochs 1 --out one")
     command("reproduce table6 --tasks Ar2Cl --methods dann --seeds 0 --epochs 1 --steps-per-epoch 2 --no-tables")
-    records = [read_record(Path("one/record.json")), *Records(Path("results")).everything()]
+    records = [read_record(Path("one/record.json")), *Records(Path("results")).everything().values()]
     assert [(record["device"].startswith("cpu"), record["mode"]) for record in records] == [(False, "frozen")] * 2
 
 

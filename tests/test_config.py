@@ -7,7 +7,7 @@ import pytest
 
 from rslr import Config, Method, register
 from rslr.cli.options import parse_settings
-from rslr.config import built_in_methods
+from rslr.config import METHODS
 from rslr.errors import InputError
 
 
@@ -54,7 +54,7 @@ def test_the_preset_paper_has_the_papers_values(task, batch_size, gamma_start, m
     )
 
 
-@pytest.mark.parametrize("name", [name for name, method in built_in_methods().items() if not method.frozen_only])
+@pytest.mark.parametrize("name", [name for name, method in METHODS.built_in.items() if not method.frozen_only])
 @pytest.mark.parametrize("task", ["D2A", "own", "U2M"])
 def test_pretrained_weights_are_fine_tuned_gently(name, task):
     resnet, transformer = (

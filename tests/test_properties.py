@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from rslr.algorithm.division import divide
+from rslr.algorithm.division import fit_mixture
 from rslr.algorithm.labelling import propose_by_agreement
 from rslr.algorithm.rebalancing import select
 from rslr.base.csv_files import from_field, write_csv
 from rslr.datasets.noise import flip_labels
 from rslr.images.views import N_DRAWS, strong_view, weak_view
+from rslr.settings import RSLRSettings
 from rslr.training import batches
 
 SIZES = [0, 1, 2, 3, 17, 400]
@@ -42,17 +43,17 @@ def test_symmetric_noise_spreads_evenly(rng):
 @pytest.mark.parametrize("n", SIZES)
 def test_clean_probability_never_rises_with_the_loss(n, rng):
     for losses in (rng.exponential(size=n), rng.integers(2, size=n) * 5.0, np.ones(n), 1e6 * (np.arange(n) > 0)):
-        w = divide(losses).clean_probs
+        w = fit_mixture(losses).clean_probs
         assert w.shape == (n,) and ((w >= 0) & (w <= 1)).all()
         assert (np.diff(w[losses.argsort()]) <= 1e-9).all()
-        assert divide(3 * losses + 2).clean_probs == pytest.approx(w, abs=1e-6)
+        assert fit_mixture(3 * losses + 2).clean_probs == pytest.approx(w, abs=1e-6)
 
 
 @pytest.mark.parametrize("clean_share", [0.05, 0.2, 0.6, 0.95])
 def test_division_finds_two_separate_groups_of_any_size(clean_share, rng):
     clean_mask = rng.random(600) < clean_share
     losses = rng.normal(np.where(clean_mask, 0.5, 4), 0.25)
-    assert np.mean((divide(losses).clean_probs > 0.6) == clean_mask) > 0.99
+    assert np.mean((fit_mixture(losses).clean_probs > 0.6) == clean_mask) > 0.99
 
 
 @pytest.mark.parametrize("n", SIZES)
@@ -61,11 +62,11 @@ def test_selection_equals_a_plain_loop(n, rng):
     labels, confidence = rng.choice(k, n, p=rng.dirichlet(np.ones(k))), rng.random(n).round(1)
     ranked = sorted(range(n), key=lambda i: -confidence[i])
     balanced = [i for c in range(k) for i in [i for i in ranked if labels[i] == c][: int(gamma * n / k) + 1]]
-    assert select(labels, confidence, gamma=gamma, n_classes=k, rebalance=True).tolist() == sorted(balanced)
-    overall = select(labels, confidence, gamma=gamma, n_classes=k, rebalance=False)
+    assert select(labels, confidence, gamma, k, RSLRSettings(rebalance=True)).tolist() == sorted(balanced)
+    overall = select(labels, confidence, gamma, k, RSLRSettings(rebalance=False))
     assert overall.tolist() == sorted(ranked[: int(gamma * n)])
     shares = [i for c in range(k) for i in [i for i in ranked if labels[i] == c][: int(gamma * sum(labels == c)) + 1]]
-    within = select(labels, confidence, gamma=gamma, n_classes=k, rebalance=False, rank_within_class=True)
+    within = select(labels, confidence, gamma, k, RSLRSettings(rebalance=False, rank_within_class=True))
     assert within.tolist() == sorted(shares)
 
 

@@ -55,5 +55,12 @@ RSLR = Method(
             "epochs": 10,
         },
     },
+    title="RSLR",
+    parts={
+        "divide": "rslr.algorithm.division:clean_probabilities",
+        "test": "rslr.algorithm.labelling:propose",
+        "select": "rslr.algorithm.rebalancing:select",
+        "gamma": "rslr.algorithm.rebalancing:linear_gamma",
+    },
     presets={"paper": _PAPER, "authors": _AUTHORS},
 )

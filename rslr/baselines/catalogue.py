@@ -75,17 +75,24 @@ class ButterflySettings(ATDASettings):
 
 # %% ../../nbs/baselines/17_catalogue.ipynb #c09
 def _baseline(
-    name: str,
+    title: str,
     settings: type[BudgetSettings],
     *,
     frozen: dict[str, Any],
     scratch: dict[str, Any] | None = None,
     told_noise_rate: bool = False,
 ) -> Method:
-    defaults = {**BUDGET, "frozen": frozen, "scratch": scratch or {}}
+    name, defaults = title.lower(), {**BUDGET, "frozen": frozen, "scratch": scratch or {}}
     fit = f"rslr.baselines.{name}:fit_{name}"
     return Method(
-        name, fit, settings, defaults=defaults, told_noise_rate=told_noise_rate, revision=2, seen_fine_tuned=True
+        name,
+        fit,
+        settings,
+        defaults=defaults,
+        told_noise_rate=told_noise_rate,
+        revision=2,
+        seen_fine_tuned=True,
+        title=title,
     )
 
 
@@ -99,31 +106,31 @@ _TCL_SCRATCH = _training(16, 0.05, 0.05, transfer_weight=0.3, entropy_weight=0.0
 
 BASELINES = (
     _baseline(
-        "dan", TransferSettings, frozen=_training(5, 0.03, 0.03, transfer_weight=3.0), scratch=_training(16, 0.05, 0.05)
+        "DAN", TransferSettings, frozen=_training(5, 0.03, 0.03, transfer_weight=3.0), scratch=_training(16, 0.05, 0.05)
     ),
-    _baseline("rtn", RTNSettings, frozen=_training(10, 0.01, 0.01, transfer_weight=3.0)),
+    _baseline("RTN", RTNSettings, frozen=_training(10, 0.01, 0.01, transfer_weight=3.0)),
     _baseline(
-        "dann",
+        "DANN",
         TransferSettings,
         frozen=_training(5, 0.03, 0.03, domain_statistics=True, transfer_weight=0.3, weight_decay=4e-3),
         scratch=_training(16, 0.05, 0.05, transfer_weight=0.3),
     ),
-    _baseline("adda", ADDASettings, frozen=_training(20, 0.01, 0.1)),
-    _baseline("mdd", MDDSettings, frozen=_training(10, 0.03, 0.03)),
-    _baseline("mentornet", MentorNetSettings, frozen=_training(5, 0.01, 0.1), told_noise_rate=True),
-    _baseline("atda", ATDASettings, frozen=_TRI_FROZEN, scratch=_TRI_SCRATCH),
+    _baseline("ADDA", ADDASettings, frozen=_training(20, 0.01, 0.1)),
+    _baseline("MDD", MDDSettings, frozen=_training(10, 0.03, 0.03)),
+    _baseline("MentorNet", MentorNetSettings, frozen=_training(5, 0.01, 0.1), told_noise_rate=True),
+    _baseline("ATDA", ATDASettings, frozen=_TRI_FROZEN, scratch=_TRI_SCRATCH),
     _baseline(
-        "tcl",
+        "TCL",
         TCLSettings,
         frozen=_training(20, 0.003, 0.003, domain_statistics=True, burn_in=0.5),
         scratch=_TCL_SCRATCH,
     ),
-    _baseline("butterfly", ButterflySettings, frozen=_TRI_FROZEN, scratch=_TRI_SCRATCH),
+    _baseline("Butterfly", ButterflySettings, frozen=_TRI_FROZEN, scratch=_TRI_SCRATCH),
     _baseline(
-        "gearnet", GearNetSettings, frozen=_training(20, 0.01, 0.01, domain_statistics=True), scratch=_TCL_SCRATCH
+        "GearNet", GearNetSettings, frozen=_training(20, 0.01, 0.01, domain_statistics=True), scratch=_TCL_SCRATCH
     ),
     _baseline(
-        "rda",
+        "RDA",
         RDASettings,
         frozen=_training(20, 0.03, 0.03, min_epoch_steps=100, domain_statistics=True, filter_share=0.4),
         told_noise_rate=True,
@@ -134,6 +141,7 @@ BASELINES = (
 SOURCE_ONLY = Method(
     "source_only",
     "rslr.baselines.source_only:fit_source_only",
+    title="Source only",
     revision=2,
     defaults={**BUDGET, "frozen": {"epochs": 5, "lr_head": 0.1}},
     seen_fine_tuned=True,
@@ -155,7 +163,13 @@ class SkadaSettings(LogisticSettings):
 
 
 LINEAR = (
-    Method("logistic", "rslr.baselines.linear:fit_logistic", LogisticSettings, frozen_only=True),
+    Method(
+        "logistic",
+        "rslr.baselines.linear:fit_logistic",
+        LogisticSettings,
+        frozen_only=True,
+        title="Logistic regression",
+    ),
     Method("cleanlab", "rslr.baselines.linear:fit_cleanlab", LogisticSettings, frozen_only=True),
     Method("skada", "rslr.baselines.linear:fit_skada", SkadaSettings, frozen_only=True),
 )

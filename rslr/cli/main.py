@@ -16,7 +16,7 @@ from typing import Annotated
 import typer
 
 from ..base.progress import Progress
-from .options import ANY_SETTING, option, parse_settings
+from .options import ANY_SETTING, SOURCE, TARGET, option, parse_settings
 from .own import adapt, predict
 from .paper import reproduce, tables
 from ..config import Config
@@ -46,6 +46,9 @@ def run(
     device: str = option("device"),
     out: str | None = option("out"),
     preset: str | None = option("preset"),
+    source: str | None = SOURCE,
+    target: str | None = TARGET,
+    tensorboard: str | None = option("tensorboard"),
 ) -> None:
     """Train one method on one benchmark task. Any name from `rslr settings` works too, as --name value."""
     config = Config(**context.params | parse_settings(context.args))

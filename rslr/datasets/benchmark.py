@@ -6,24 +6,28 @@
 __all__ = ['Truth', 'Benchmark', 'load_benchmark']
 
 # %% ../../nbs/library/datasets/benchmark.ipynb #c03
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..base.progress import SILENT, Progress
 from ..base.randomness import generator
-from ..base.storage import digest
-from ..config import Config
+from ..base.registry import loaded
+from ..base.storage import data_root, digest
+from ..config import NOISES, Config, find_task
 from .inputs import Inputs
+from .labelled import Labelled, read_class_folders
 from .lists import read_list
-from .noise import add_noise, damage_some
+from .noise import damage_some
 from .photos import PHOTO_SETS, domain_folder
 from .shift import long_tail
 from ..errors import InputError
-from ..images.decoding import ImageSet, from_files
-from ..images.folders import class_folders
-from ..tasks import OWN, TASKS, Task
+from ..images.decoding import ImageSet
+from ..tasks import OWN, Task
 
 # %% ../../nbs/library/datasets/benchmark.ipynb #c06
 @dataclass(frozen=True)
@@ -46,37 +50,45 @@ class Benchmark:
         return digest(self.inputs.fingerprint(), self.test.keys, self.truth.test.tolist())
 
 # %% ../../nbs/library/datasets/benchmark.ipynb #c08
-@dataclass(frozen=True)
-class _Labelled:
-    images: ImageSet
-    labels: np.ndarray
+def _read_domain(task: Task, domain: str, progress: Progress) -> Labelled:
+    if task.read:
+        return loaded(task.read)(domain)
+    if task.dataset in PHOTO_SETS:
+        return read_class_folders(domain_folder(task.dataset, domain, progress))
+    folder = data_root() / task.dataset / domain  # an absolute domain stands alone
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. It should hold the class folders of the task {task.name}.")
+    return read_class_folders(folder)
 
-    def take(self, idx: np.ndarray) -> "_Labelled":
-        return _Labelled(self.images.take(idx), self.labels[idx])
 
-    def by_content(self) -> "_Labelled":
-        return self.take(self.images.content_order())
-
-
-def _read_photos(task: Task, progress: Progress) -> tuple[list[_Labelled], list[str], bool]:
+def _read_photos(task: Task, progress: Progress) -> tuple[list[Labelled], list[str], bool]:
     domains = (task.source, task.target)
-    folders = [domain_folder(task.dataset, domain, progress) for domain in domains]
-    found = [class_folders(folder) for folder in folders]
-    classes = sorted({label for _, labels, _ in found for label in labels})
+    source, target = (_read_domain(task, domain, progress) for domain in domains)
+    if set(source.labels).isdisjoint(target.labels):
+        raise InputError(
+            f"The domains share no class. The source has {str(source.labels[0])!r}, for example, "
+            f"and the target {str(target.labels[0])!r}."
+        )
+    if task.given_labels and source.given is None:
+        raise InputError(f"The task {task.name} has given_labels=True, but its reader returns none as `given`.")
+    given = source.given if task.given_labels else None
+    classes = sorted({*source.labels, *target.labels, *(() if given is None else given)})
+    number: Callable[[np.ndarray], Any] = partial(np.searchsorted, classes)
     splits = [
-        _Labelled(from_files(folder, names), np.searchsorted(classes, labels))
-        for folder, (names, labels, _) in zip(folders, found, strict=True)
+        Labelled(source.images, number(source.labels), None if given is None else number(given)),
+        Labelled(target.images, number(target.labels)),
     ]
-    sizes = [PHOTO_SETS[task.dataset].sizes[domain] for domain in domains]
-    return splits, classes, sizes == [len(split.images) for split in splits]
+    published = PHOTO_SETS.get(task.dataset)
+    sizes = tuple(published.sizes.get(domain) for domain in domains) if published else task.sizes
+    return splits, list(map(str, classes)), sizes in (None, (len(source.images), len(target.images)))
 
 
-def _read_digits(task: Task, progress: Progress) -> tuple[list[_Labelled], list[str], bool]:
+def _read_digits(task: Task, progress: Progress) -> tuple[list[Labelled], list[str], bool]:
     from rslr.datasets.digits import SPLIT_SIZES, load_digit_split  # its readers are slow to import
 
     wanted = [(task.source, "train"), (task.target, "train"), (task.target, "test")]
     wanted = wanted[:2] if task.dataset == "demo" else wanted
-    splits = [_Labelled(*load_digit_split(domain, split, progress)) for domain, split in wanted]
+    splits = [Labelled(*load_digit_split(domain, split, progress)) for domain, split in wanted]
     official = all(
         len(found.images) == SPLIT_SIZES[domain][split == "test"]
         for found, (domain, split) in zip(splits, wanted, strict=True)
@@ -89,29 +101,42 @@ def _subset(idx: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     return idx[np.sort(rng.permutation(len(idx))[:size])] if size else idx
 
 
-def _listed(split: _Labelled, file: str, domain: str, classes: list[str]) -> tuple[_Labelled, np.ndarray, np.ndarray]:
-    columns = read_list(Path(file).expanduser(), domain, split.images.names, split.labels, classes)
+def _listed(split: Labelled, file: str, domain: str, classes: list[str]) -> tuple[Labelled, np.ndarray]:
+    columns = read_list(Path(file).expanduser(), Path(domain).name, split.images.names, split.labels, classes)
     idx, labels, damaged_mask = (column[np.lexsort(columns[::-1])] for column in columns)
-    return _Labelled(damage_some(split.images.take(idx), damaged_mask), split.labels[idx]), labels, damaged_mask
+    return Labelled(damage_some(split.images.take(idx), damaged_mask), split.labels[idx], labels), damaged_mask
+
+
+def _corrupted(source: Labelled, n_classes: int, config: Config) -> Labelled:
+    rng = generator(config.data.noise_seed, "noise", Path(find_task(config.task).source).name)
+    own_copy = source.with_labels(source.labels.copy())  # the model may write to it
+    noisy = loaded(NOISES.find(config.noise_type).corrupt)(own_copy, n_classes, config.noise, rng)
+    is_whole = isinstance(noisy, Labelled) and len(noisy.images) == len(source.images)
+    if not is_whole or not np.isin(noisy.labels, range(n_classes)).all():
+        raise InputError(
+            f"The noise model {config.noise_type} must return source.with_labels(labels), "
+            f"with a number from 0 to {n_classes - 1} for each image."
+        )
+    return noisy
 
 
 def load_benchmark(config: Config, progress: Progress = SILENT) -> Benchmark:
     """The images, noisy labels and truth of `config.task`."""
     if config.task == OWN:
         raise InputError("The task 'own' stands for your own folders. Use `rslr adapt SOURCE TARGET` for those.")
-    task, data = TASKS[config.task], config.data
-    splits, classes, official = (_read_digits if task.digits else _read_photos)(task, progress)
-    source, target, *held_out = (split.by_content() for split in splits)
-    listed_labels, listed_rates = None, None
+    task, data = find_task(config.task), config.data
+    splits, classes, official = (_read_digits if task.digits and not task.read else _read_photos)(task, progress)
+    source, target, *held_out = (split.take(split.images.content_order()) for split in splits)
+    damaged_mask = np.zeros(len(source.images), bool)
     if data.source_list:
-        source, listed_labels, damaged_mask = _listed(source, data.source_list, task.source, classes)
+        source, damaged_mask = _listed(source, data.source_list, task.source, classes)
     if data.target_list:
-        target, *_ = _listed(target, data.target_list, task.target, classes)
+        target, _ = _listed(target, data.target_list, task.target, classes)
 
     order = generator(data.noise_seed, "class order").permutation(len(classes))
     present = order[::-1][: max(1, int(len(classes) * (1 - data.missing_classes)))]
 
-    def cut(split: _Labelled, name: str, kept: np.ndarray, ratio: float, size: int) -> np.ndarray:
+    def cut(split: Labelled, name: str, kept: np.ndarray, ratio: float, size: int) -> np.ndarray:
         rng = generator(data.noise_seed, "subset", name)
         idx = _subset(long_tail(split.labels, kept, ratio, rng), size, rng)
         if not len(idx):
@@ -123,13 +148,10 @@ def load_benchmark(config: Config, progress: Progress = SILENT) -> Benchmark:
     target = target.take(cut(target, "target", present, data.target_imbalance, data.target_size))
     test = held_out[0].take(cut(held_out[0], "test", present, data.target_imbalance, 0)) if held_out else target
 
-    if listed_labels is None:
-        rng = generator(data.noise_seed, "noise", task.source)
-        images, noisy_labels = add_noise(
-            source.images, source.labels, len(classes), rate=config.noise, kind=config.noise_type, rng=rng
-        )
+    if source.given is None:
+        noisy = _corrupted(source, len(classes), config)
+        inputs = Inputs(noisy.images, noisy.labels, target.images, classes)
     else:
-        images, noisy_labels = source.images, listed_labels[source_idx]
-        listed_rates = float(np.mean(noisy_labels != source.labels)), float(damaged_mask[source_idx].mean())
-    inputs = Inputs(images, noisy_labels, target.images, classes, listed_rates=listed_rates)
+        rates = float(np.mean(source.given != source.labels)), float(damaged_mask[source_idx].mean())
+        inputs = Inputs(source.images, source.given, target.images, classes, listed_rates=rates)
     return Benchmark(inputs, test.images, Truth(source.labels, target.labels, test.labels), official)

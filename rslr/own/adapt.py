@@ -39,6 +39,7 @@ from ..pretrained.backbones import Backbone
 from ..problem import infer
 from ..runs.evaluation import score_predictions
 from ..runs.fitting import Fitted, describe_run, fitting
+from ..runs.label_free import label_free_scores
 from ..runs.setup import backbone_of, build_domain, resolve, stored_side
 
 # %% ../../nbs/library/own/adapt.ipynb #c04
@@ -143,6 +144,7 @@ def _record(about: dict[str, Any], read: _Read, fitted: Fitted, findings: Findin
         "unlike_images": findings.n_unlike,
         "mean_confidence": round(float(fitted.probs.max(1).mean()), 4),
         "target_proportions": dict(zip(inputs.classes, findings.proportions.astype(float).round(4), strict=True)),
+        "label_free_scores": label_free_scores(fitted.probs),
         **_scores(read.truth, inputs, fitted.probs),
     }
 

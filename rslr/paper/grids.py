@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from ..config import built_in_methods, find_method
+from ..config import METHODS, find_method, find_task
 from ..errors import InputError, check_choice
 from .jobs import Job, Measurement, Record, Run
+from ..pretrained.families import DIGIT_NETWORKS
 from ..settings import DataSettings
-from ..tasks import DIGIT_NETWORKS, TASKS
 
 # %% ../../nbs/library/paper/grids.ipynb #c04
 Values = Mapping[str, Any]
@@ -32,7 +32,7 @@ def settings_of(method: str) -> set[str]:
 
 def _possible_mode(settings: Values, wanted: str) -> str:
     backbone = settings.get("backbone")
-    if backbone in DIGIT_NETWORKS or (backbone is None and TASKS[settings["task"]].digits):
+    if backbone in DIGIT_NETWORKS or (backbone is None and find_task(settings["task"]).digits):
         return "finetune"
     return "frozen" if find_method(settings["method"]).frozen_only else wanted
 
@@ -127,7 +127,7 @@ def parse_seeds(seeds: str | int | Iterable[int] | None) -> list[int]:
 
 def outside_rows(methods: Iterable[str]) -> dict[str, Values]:
     """A row for each of `methods` that is not the package's own."""
-    return per_method(*(method for method in methods if method not in built_in_methods()))
+    return per_method(*(method for method in methods if method not in METHODS.built_in))
 
 
 def _cut(grid: Grid, methods: Sequence[str], tasks: Sequence[str], overrides: Values) -> Grid:
@@ -162,7 +162,7 @@ def narrow(
     grids = [grid for study in studies for grid in study.grids]
     for method in method_names:
         find_method(method)
-        if method in built_in_methods():
+        if method in METHODS.built_in:
             check_choice("method of this study", method, [grid.method(row) for grid in grids for row in grid.rows])
     for task in task_names:
         check_choice("task of this study", task, [task for grid in grids for task in grid.tasks])

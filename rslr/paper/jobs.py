@@ -7,7 +7,6 @@ __all__ = ['Record', 'Job', 'Status', 'Run', 'Measurement', 'status_of', 'Record
 
 # %% ../../nbs/library/paper/jobs.ipynb #c02
 import json
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,20 +15,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..base.records import read_record, write_record
-from ..base.storage import digest
-from ..config import Config, find_method
+from ..base.storage import digest, file_safe
+from ..config import Config, find_method, find_task, recorded_setup
 from ..errors import InputError
-from ..tasks import TASKS
 
 # %% ../../nbs/library/paper/jobs.ipynb #c05
 Record = dict[str, Any]
 _IN_EVERY_NAME = ("task", "method", "noise", "noise_type", "mode", "seed")
-_LONGEST_PART = 90  # Windows allows a whole path 260 characters
-
-
-def _file_safe(text: str) -> str:
-    safe = re.sub(r"[^\w.=-]", "_", text, flags=re.ASCII)[:_LONGEST_PART]
-    return safe if safe == text else f"{safe}-{digest(text)[:6]}"
 
 
 @cache
@@ -68,8 +60,10 @@ class Run:
             # The seed is the default of noise_seed and of nothing else, so seeds mostly share the answer.
             settings = {**self.settings, "seed": seed if "noise_seed" in self.settings else 0}
             changes = _departures(**{name: str(value) for name, value in settings.items()})
-        stem = f"{task}-{_file_safe(method)}-{noise_type}{noise:g}-{mode}{_file_safe(changes)}-seed{seed}"
-        return f"{TASKS[task].dataset}/{stem}"
+        setup = recorded_setup(task, noise, noise_type)
+        parts = [setup["task"], method, f"{setup['noise_type']}{setup['noise']:g}"]
+        stem = f"{'-'.join(map(file_safe, parts))}-{mode}{file_safe(changes)}-seed{seed}"
+        return f"{file_safe(find_task(task).dataset)}/{stem}"
 
 # %% ../../nbs/library/paper/jobs.ipynb #c08
 @dataclass(frozen=True)
@@ -79,7 +73,7 @@ class Measurement:
     name: str
     function: str
     arguments: Mapping[str, Any]
-    revision: int = 1
+    revision: int | str = 1
     reads_data: bool = False  # then it is repeated each time, since only that shows whether the data has changed
     seed: int = 0
     keep: frozenset[str] = frozenset()
@@ -125,8 +119,11 @@ class Records:
         record = self.read(job)
         return None if status_of(job, record) in ("stale", "not run") else record
 
-    def everything(self) -> list[Record]:
-        return [read_record(path) for path in sorted((self.results / "records").rglob("[!.]*.json"))]
+    def everything(self) -> dict[str, Record]:
+        """Every record, by its name."""
+        folder = self.results / "records"
+        paths = sorted(folder.rglob("[!.]*.json"))
+        return {path.relative_to(folder).as_posix().removesuffix(".json"): read_record(path) for path in paths}
 
     def check_replaceable(self, job: Job, *, official: bool) -> None:
         if not official and (self.read(job) or {}).get("official_data"):

@@ -25,7 +25,7 @@ from ..tasks import OFFICE_HOME
 
 # %% ../../nbs/library/paper/studies.ipynb #c03
 OFFICE31_TASKS = ("A2W", "A2D", "W2A", "W2D", "D2A", "D2W")
-OFFICE_HOME_TASKS = tuple(OFFICE_HOME)
+OFFICE_HOME_TASKS = tuple(task.name for task in OFFICE_HOME)
 OFFICE_METHODS = ("source_only", "mentornet", "dan", "rtn", "dann", "adda", "mdd", "tcl", "gearnet", "rda", "rslr")
 DIGIT_METHODS = ("source_only", "dan", "dann", "atda", "tcl", "butterfly", "rslr")
 THREE_SEEDS = (0, 1, 2)

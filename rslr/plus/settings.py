@@ -36,4 +36,4 @@ class PlusSettings(Settings):
     rounds: int = setting(3, "Rounds of self-training", low=1)
 
 # %% ../../nbs/plus/14_settings.ipynb #c08
-RSLR_PLUS = Method("rslr_plus", "rslr.plus.bridge:fit", PlusSettings, frozen_only=True, revision=2)
+RSLR_PLUS = Method("rslr_plus", "rslr.plus.bridge:fit", PlusSettings, frozen_only=True, revision=2, title="RSLR+")

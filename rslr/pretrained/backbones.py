@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ..base.devices import cpu_trains_in_bfloat16
 from ..base.storage import atomic, cache_root, digest, file_digest
 from ..errors import InputError
-from ..tasks import architecture_of
+from .families import architecture_of
 
 # %% ../../nbs/library/pretrained/backbones.ipynb #c05
 def _create(architecture: str, size: int, **options: Any) -> Any:

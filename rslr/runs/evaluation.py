@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..datasets.benchmark import Truth
+from .label_free import label_free_scores
 
 # %% ../../nbs/library/runs/evaluation.ipynb #c04
 def accuracy(predicted: np.ndarray, true_labels: np.ndarray) -> float:
@@ -79,5 +80,6 @@ def score(probs: np.ndarray, journal: list[dict[str, Any]], noisy_labels: np.nda
         **score_predictions(probs, truth.test),
         "oracle_accuracy": max((row["accuracy"] for row in history if "accuracy" in row), default=None),
         "label_issues": detection_scores(flags[-1], noisy_labels != truth.source) if flags else None,
+        "label_free_scores": label_free_scores(probs),
         "history": history,
     }

@@ -20,20 +20,20 @@ from ..base.progress import SILENT, Progress, as_progress
 from ..base.records import write_record
 from ..base.storage import RECORD, check_writable, publishing
 from ..base.summaries import html_summary
-from ..config import Config, find_method
+from ..config import Config, find_task
 from ..datasets.benchmark import Benchmark, load_benchmark
 from ..pretrained.backbones import Backbone
 from .evaluation import score
-from .fitting import Fitted, describe_run, fitting
+from .fitting import Fitted, describe_run, fitting, run_name
 from .setup import backbone_of, resolve
 
 # %% ../../nbs/library/runs/run.ipynb #c05
 def headline(config: Config) -> str:
     """One line on what the resolved `config` runs, mode included."""
-    listed = config.data.source_list
-    labels = f"labels from {Path(listed).name}" if listed else f"{config.noise_type} noise {config.noise:g}"
-    backbone = Path(config.backbone_name).name
-    return f"{config.task}, {config.method}, {config.mode} {backbone} on {config.device}, {labels}, seed {config.seed}"
+    task, listed, backbone = find_task(config.task), config.data.source_list, Path(config.backbone_name).name
+    labels = "the annotators' labels" if task.given_labels else f"{config.noise_type} noise {config.noise:g}"
+    labels = f"labels from {Path(listed).name}" if listed else labels
+    return f"{task.name}, {config.method}, {config.mode} {backbone} on {config.device}, {labels}, seed {config.seed}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,13 +91,14 @@ def executing(prepared: Prepared, progress: Progress = SILENT) -> Iterator[Resul
     started, benchmark, inputs = time.perf_counter(), prepared.benchmark, prepared.benchmark.inputs
     identity = prepared.about["identity"]
     with fitting(inputs, benchmark.test, prepared.config, prepared.backbone, identity, progress) as fitted:
-        record = prepared.about | {
+        record: dict[str, Any] = prepared.about | {
             "official_data": benchmark.official,
             "images": {"source": len(inputs.source), "target": len(inputs.target), "test": len(benchmark.test)},
             "realised_noise": round(float(np.mean(inputs.noisy_labels != benchmark.truth.source)), 4),
             "seconds": round(time.perf_counter() - started, 1),
             **score(fitted.probs, fitted.journal, inputs.noisy_labels, benchmark.truth),
         }
+        fitted.curves.update(record["history"])
         yield Result(prepared.config, record, benchmark, fitted)
 
 
@@ -106,8 +107,7 @@ def run(config: Config, *, progress: Progress | bool = True) -> Result:
     report = as_progress(progress)
     check_writable(Path(config.out or "runs").expanduser())
     prepared = prepare(config, report)
-    name = f"{config.task}-{find_method(config.method).name}-{prepared.about['identity'][:8]}"
-    folder = Path(config.out).expanduser() if config.out else Path("runs", name)
+    folder = Path(config.out).expanduser() if config.out else Path("runs", run_name(config, prepared.about["identity"]))
     with executing(prepared, report) as result, publishing(folder) as staged:
         model = result.fitted.model
         model.save(staged / "model")

@@ -15,14 +15,14 @@ from torch import nn
 
 from ..base.devices import resolve_device
 from ..base.progress import SILENT, Progress
-from ..config import Config, find_method
+from ..config import NOISES, Config, find_method, find_task
 from ..datasets.inputs import Inputs
 from ..images.decoding import ImageSet, cached_pixels
 from ..networks import BOTTLENECK_WIDTH, DIGIT_FEATURES, bottleneck, digit_network
 from ..pretrained.backbones import Backbone, load_backbone
+from ..pretrained.families import DIGIT_NETWORKS
 from ..pretrained.features import FeatureExtractor
 from ..problem import Domain, FeatureDomain, PixelDomain, Problem
-from ..tasks import DIGIT_NETWORKS, TASKS
 
 # %% ../../nbs/library/runs/setup.ipynb #c04
 def resolve(config: Config) -> Config:
@@ -48,18 +48,18 @@ def build_domain(
     images: ImageSet, config: Config, backbone: Backbone | None, *, strong: bool, progress: Progress = SILENT
 ) -> Domain:
     """`images` in the form that the mode of the resolved `config` trains on."""
-    data, device, digits = config.data, torch.device(config.device), TASKS[config.task].digits
+    data, device, digits = config.data, torch.device(config.device), find_task(config.task).digits
     pixels = cached_pixels(images, stored_side(data.image_size, digits=digits), progress)
     if config.mode == "finetune" or backbone is None:
         return PixelDomain(pixels, device, size=data.image_size, mirror=not digits)
     extractor = FeatureExtractor(backbone, device, mirror=not digits)
     views = [extractor.cached(pixels, images.keys, view, progress) for view in range(1 + data.views * strong)]
-    return FeatureDomain(views, device, dropout=data.feature_dropout)
+    return FeatureDomain(views, device, dropout=data.feature_dropout if strong else None)
 
 
 def build_problem(inputs: Inputs, config: Config, backbone: Backbone | None, progress: Progress = SILENT) -> Problem:
     """The `Problem` that the resolved `config` makes of `inputs`."""
-    method, digits, device = find_method(config.method), TASKS[config.task].digits, torch.device(config.device)
+    method, digits, device = find_method(config.method), find_task(config.task).digits, torch.device(config.device)
     for images in (inputs.source, inputs.target):  # bad files show before any slow extraction
         cached_pixels(images, stored_side(config.data.image_size, digits=digits), progress)
     source, target = (
@@ -73,7 +73,7 @@ def build_problem(inputs: Inputs, config: Config, backbone: Backbone | None, pro
         build, feature_dim = partial(bottleneck, backbone.feature_dim), BOTTLENECK_WIDTH
     else:
         build, feature_dim = backbone.build, backbone.feature_dim
-    damage_rate = config.noise / 2 if config.noise_type == "mixed" else 0.0
+    damage_rate = config.noise * NOISES.find(config.noise_type).damage_share
     noise_rate, damage_rate = inputs.listed_rates or (config.noise - damage_rate, damage_rate)
     return Problem(
         source,

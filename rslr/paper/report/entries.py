@@ -14,7 +14,7 @@ from typing import Any
 
 from ..grids import MODES, Grid, Study
 from ..jobs import Job, Record, Records, Run, Status, status_of
-from ...tasks import DIGIT_NETWORKS
+from ...pretrained.families import DIGIT_NETWORKS
 
 # %% ../../../nbs/library/paper/report/entries.ipynb #c04
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Literal
 
+from ...config import find_task
 from ..grids import Study
 from ..jobs import Job, Record, Records, Run, Status, status_of
 from ..studies import figure6, figure7
-from ...tasks import DIGIT_NETWORKS, TASKS
+from ...pretrained.families import DIGIT_NETWORKS
 
 # %% ../../../nbs/library/paper/sweep/plans.ipynb #c05
 ROUGH_RULE = (
@@ -24,8 +25,8 @@ ROUGH_RULE = (
 )
 
 
-def _likenesses(config: Record) -> list[tuple]:
-    loose = (config["mode"], TASKS[config["task"]].dataset, config["source_size"], config["method"])
+def _likenesses(name: str, config: Record) -> list[tuple]:
+    loose = (config["mode"], name.partition("/")[0], config["source_size"], config["method"])
     return [(*loose, config["task"], config["backbone"]), (*loose, config["task"]), loose]
 
 
@@ -65,8 +66,8 @@ def _distinct_jobs(studies: Sequence[Study], mode: str) -> list[Job]:
 def plan(studies: Sequence[Study], mode: str, records: Records) -> list[Step]:
     """Each run of `studies` once, in the order to run them. Refuses any bad setting."""
     times = defaultdict(list)
-    for record in records.everything():
-        for likeness in _likenesses(record["config"]) if "accuracy" in record and "seconds" in record else []:
+    for name, record in records.everything().items():
+        for likeness in _likenesses(name, record["config"]) if "accuracy" in record and "seconds" in record else []:
             times[likeness].append(record["seconds"])
 
     def step(job: Job) -> Step:
@@ -74,7 +75,7 @@ def plan(studies: Sequence[Study], mode: str, records: Records) -> list[Step]:
         if not isinstance(job, Run):
             return Step(job, status, 10, measured=False)
         config = job.config.as_dict()
-        similar = next((times[likeness] for likeness in _likenesses(config) if likeness in times), None)
+        similar = next((times[likeness] for likeness in _likenesses(job.name, config) if likeness in times), None)
         return Step(job, status, median(similar) if similar else _rough_seconds(config), measured=bool(similar))
 
     return sorted(map(step, _distinct_jobs(studies, mode)), key=lambda step: (not step.to_run, step.job.seed))
@@ -109,7 +110,7 @@ def needs(job: Job) -> str:
     """Runs with the same value need the same data set and weights."""
     if not isinstance(job, Run):
         return job.name
-    task, data = TASKS[job.config.task], job.config.data
+    task, data = find_task(job.config.task), job.config.data
     dataset = sorted((task.source, task.target)) if task.digits else task.dataset
     lists = (data.source_list or data.target_list) and job.config.task
     return repr((dataset, job.config.backbone_name, data.weights, lists))

@@ -20,8 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from ...base.progress import SILENT, Progress
+from ...base.registry import Registry
 from ...base.storage import check_writable
-from ...config import built_in_methods
+from ...config import METHODS, NOISES, TASKS
 from ...errors import InputError, TrainingError, check_choice
 from ..grids import MODES, Study
 from ..jobs import Job, Records, Run
@@ -163,10 +164,11 @@ def _follow(outcomes: Iterator[Outcome], steps: Sequence[Step], progress: Progre
 
 
 def _check_importable(jobs: Sequence[Job]) -> None:
-    for method in {job.config.method for job in jobs if isinstance(job, Run)}:
-        if ":" not in method and method not in built_in_methods():
+    registries: dict[str, Registry] = {"method": METHODS, "task": TASKS, "noise_type": NOISES}
+    for setting, registry in registries.items():
+        for name in {job.settings[setting] for job in jobs if isinstance(job, Run)} & registry.registered.keys():
             raise InputError(
-                f"{method} is registered in this process only. Name it as module:attribute, or use 1 worker."
+                f"{name} is registered in this process only. Name it as module:attribute, or use 1 worker."
             )
 
 
