@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test lint export lab docs benchmark check-install
+.PHONY: install demo test lint export outputs lab docs benchmark check-install
 
 install: $(INSTALLED)
 
@@ -24,19 +24,25 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_export.py
 	$(BIN)/rslr tables --check
+	$(BIN)/python scripts/outputs.py --check
 
-# The workers run side by side, so each gets one thread.
+# The workers run side by side, so each gets one thread. Notebooks write runs beside themselves, so they run on a copy.
 test: export OMP_NUM_THREADS = 1
 test: export OPENBLAS_NUM_THREADS = 1
 test: lint
-	cache=$$(mktemp -d) && trap 'rm -rf $$cache' EXIT && \
-	RSLR_CACHE=$$cache RSLR_DATA=$$cache RSLR_DOWNLOAD=0 $(BIN)/nbdev_test
+	copy=$$(mktemp -d) && trap 'rm -rf $$copy' EXIT && cp -R nbs results settings.ini $$copy && cd $$copy && \
+	RSLR_CACHE=$$copy/cache RSLR_DATA=$$copy/data RSLR_DOWNLOAD=0 $(BIN)/nbdev_test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 export: install
 	$(BIN)/ruff format nbs
 	$(BIN)/nbdev_clean
 	$(BIN)/nbdev_export
+
+# Runs the notebooks that have changed. `make outputs ALL=1` runs every one.
+outputs: export
+	$(BIN)/python scripts/outputs.py $(if $(ALL),--all)
+	$(BIN)/nbdev_clean
 
 lab: install
 	$(BIN)/jupyter lab nbs/index.ipynb

@@ -62,7 +62,7 @@ def stock_digit_cnn() -> nn.Sequential:
 
 
 def compare_rslr(name: str, config: Config, target: float) -> None:
-    prepared, problem, trainer = train(replace(config, domain_statistics=False))  # the peer has no such pass
+    prepared, problem, trainer = train(replace(config, domain_statistics=False, freeze_statistics=False))  # as the peer
     inputs, items = prepared.benchmark.inputs, list[list[Item]]()
     for images, domain in ((inputs.source, "webcam"), (inputs.target, "amazon")):
         if problem.digits:

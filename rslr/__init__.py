@@ -15,24 +15,32 @@ if TYPE_CHECKING:
     from .algorithm.catalogue import RSLR as RSLR
     from .config import Config as Config
     from .config import register as register
+    from .datasets.labelled import Labelled as Labelled
     from .methods import Method as Method
     from .models import Model as Model
+    from .paper.report.frames import plot_against as plot_against
+    from .paper.report.frames import read_results as read_results
     from .plus.estimator import RSLRPlusClassifier as RSLRPlusClassifier
+    from .runs.comparing import compare as compare
     from .runs.run import run as run
     from .tasks import Noise as Noise
     from .tasks import Task as Task
 
 # Imported on first use: papermill and `rslr --help` load this package and must not wait for torch.
 _MODULES = {
+    "RSLR": "algorithm.catalogue",
     "Config": "config",
-    "Method": "methods",
     "register": "config",
+    "Labelled": "datasets.labelled",
+    "Method": "methods",
+    "Model": "models",
+    "plot_against": "paper.report.frames",
+    "read_results": "paper.report.frames",
+    "RSLRPlusClassifier": "plus.estimator",
+    "compare": "runs.comparing",
+    "run": "runs.run",
     "Noise": "tasks",
     "Task": "tasks",
-    "RSLR": "algorithm.catalogue",
-    "Model": "models",
-    "RSLRPlusClassifier": "plus.estimator",
-    "run": "runs.run",
 }
 __all__ = list(_MODULES)
 

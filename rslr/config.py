@@ -59,7 +59,7 @@ _DATASET_DEFAULTS: ByTags = {
     "demo": {"backbone": "mini_cnn", "source_size": 4000, "target_size": 0},
 }
 _FINE_TUNING_DEFAULTS: ByTags = {
-    "resnet+finetune": {"lr_extractor": 0.003, "lr_head": 0.03},
+    "resnet+finetune": {"lr_extractor": 0.0002, "lr_head": 0.03},
     "transformer+finetune": {"optimizer": "adamw", "lr_extractor": 1e-5, "lr_head": 1e-3},
 }
 _SEEN_FINE_TUNED = ("resnet18.tv_in1k", "resnet50.tv_in1k")
@@ -171,6 +171,8 @@ class Config(Settings):
         common = {name: getattr(self, name) for name in ("task", "method", "noise", "noise_type", "seed", "mode")}
         common |= recorded_setup(self.task, self.noise, self.noise_type)
         values = common | {"backbone": self.backbone_name} | asdict(self.data) | asdict(self.settings)
+        if self.mode == "frozen" or self.backbone_name in DIGIT_NETWORKS:
+            del values["freeze_statistics"]
         files = ("backbone", "weights", "source_list", "target_list")
         return values | {name: Path(values[name]).name for name in files if values[name]}
 

@@ -89,6 +89,7 @@ class DataSettings(Settings):
     missing_classes: float = setting(0.0, "Share of the classes removed from the target", low=0, high=0.95)
     weights: str | None = setting(None, "Local weights file for the backbone")
     image_size: int = setting(224, "Side of the backbone's input, in pixels", low=16, high=1024)
+    freeze_statistics: bool = setting(True, "Keep a fine-tuned backbone's pretrained batch statistics")
     views: int = setting(1, "Strong views cached per image when frozen", low=0, high=64)
     feature_dropout: float = setting(0.75, "Fresh dropout on a cached strong view", low=0, high=0.95)
 

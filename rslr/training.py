@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import update_bn
 
 from .base.devices import half_precision, mixed_precision, upload
 from .base.progress import SILENT, Progress
@@ -80,11 +79,22 @@ def made_ahead(make: Callable[[Tensor], Tensor], drawn: Tensor) -> Iterator[Tens
 _STATISTICS_BATCH, _STATISTICS_STEPS = 64, 8
 
 
+@torch.no_grad()
 def adopt_statistics(network: nn.Module, domain: Domain) -> None:
-    """Give the batch normalisation of `network` the statistics of a sample of `domain`."""
+    """Give the batch normalisation of `network` the statistics of a sample of `domain`, unless they are frozen."""
     drawn = batches(torch.arange(len(domain), device=domain.device), _STATISTICS_BATCH, _STATISTICS_STEPS)
+    was_training, kinds = network.training, nn.BatchNorm1d | nn.BatchNorm2d
+    layers = [layer for layer in network.train().modules() if isinstance(layer, kinds) and layer.training]
+    momenta = [layer.momentum for layer in layers]
+    for layer in layers:
+        layer.reset_running_stats()
+        layer.momentum = None  # a plain mean over the batches
     with mixed_precision(domain.device):
-        update_bn((domain.view(idx, "plain") for idx in drawn), network)
+        for idx in drawn if layers else ():
+            network(domain.view(idx, "plain"))
+    for layer, momentum in zip(layers, momenta, strict=True):
+        layer.momentum = momentum
+    network.train(was_training)
 
 # %% ../nbs/library/training.ipynb #c18
 CHECKPOINT_SECONDS = 5.0  # the shortest time between checkpoints

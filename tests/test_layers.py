@@ -1,6 +1,7 @@
 """The direction of imports. It is what keeps a method away from the true labels."""
 
 import ast
+import re
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
@@ -52,6 +53,12 @@ def test_the_true_labels_lie_above_every_method():
 
     holder = Truth.__module__.split(".")[1]
     assert all(LEVEL[name] < LEVEL[holder] for name in ("algorithm", "baselines", "plus", "training", "problem"))
+
+
+def test_every_name_in_the_docs_list_exists():
+    rows = re.findall(r"^\| `(rslr.*?)` \| (.*?) \|", (PACKAGE.parent / "docs/python.md").read_text("utf-8"), re.M)
+    names = [(module, name) for module, listed in rows for name in re.findall(r"`(\w+)`", listed)]
+    assert len(names) > 30 and not [name for module, name in names if not hasattr(import_module(module), name)]
 
 
 RELEASED_NAMES = {

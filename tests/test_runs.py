@@ -132,14 +132,27 @@ def test_finetuning_resnet50_moves_its_first_layer(go, tmp_path):
     assert torch.cosine_similarity(trained.flatten(), weights["conv1.weight"].flatten(), dim=0) > 0.2
 
 
+@pytest.mark.parametrize("frozen", [True, False])
+def test_fine_tuning_keeps_the_pretrained_statistics_unless_told_not_to(go, tiny_backbone, frozen):
+    result = go(mode="finetune", domain_statistics=True, **({} if frozen else {"freeze_statistics": False}))
+    trained, before = load_file(result.folder / "model/weights.safetensors"), load_file(tiny_backbone["backbone"])
+    assert torch.equal(trained["extractor.model.bn1.running_var"], before["bn1.running_var"]) == frozen
+    assert not torch.equal(trained["extractor.model.bn1.weight"], before["bn1.weight"])
+    assert result.record["config"]["freeze_statistics"] == frozen and "freeze_statistics" not in go().record["config"]
+
+
 @pytest.mark.parametrize("has_instructions", [True, False])
-def test_a_cpu_uses_bfloat16_only_to_train_and_only_if_it_can(tiny_backbone, monkeypatch, has_instructions):
+def test_a_cpu_uses_bfloat16_only_while_fine_tuning_and_only_if_it_can(go, monkeypatch, has_instructions):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_instructions})
-    network, types = load_backbone(tiny_backbone["backbone"], 32).build(), []
-    network.model.register_forward_hook(lambda module, inputs, output: types.append(output.dtype))
-    outputs = [network.train(training)(torch.zeros(2, 3, 32, 32, dtype=torch.uint8)) for training in (True, False)]
-    assert types == [torch.bfloat16 if has_instructions else torch.float32, torch.float32]
-    assert {output.dtype for output in outputs} == {torch.float32}
+    types = []
+
+    def note(module, inputs, output):
+        if isinstance(module, torch.nn.Conv2d):
+            types.append(output.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        go(mode="finetune")
+    assert (torch.bfloat16 in types) == has_instructions and types[-1] == torch.float32
 
 
 @pytest.mark.parametrize(("task", "backbone"), [("S2M", None), ("M2S", "ganin_cnn")])

@@ -29,7 +29,7 @@ RSLR = Path(sys.executable).with_name("rslr")
 HAS_SLURM = all(
     shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("slurmctld", "slurmd", "sbatch")
 )
-needs_slurm = pytest.mark.skipif(not (HAS_SLURM or os.environ.get("RSLR_TEST_SLURM")), reason="Slurm is not installed")
+needs_slurm = pytest.mark.skipif(not (HAS_SLURM or os.environ.get("RSLR_TEST_TOOLS")), reason="Slurm is not installed")
 SHORT = {"epochs": 1, "steps_per_epoch": 2}
 
 # Methods from outside the package. Each notes its calls in calls.txt.

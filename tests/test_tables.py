@@ -70,7 +70,7 @@ def test_the_average_is_over_tasks_within_a_seed(ablation):
         "10.0",
         "3",
     ]
-    assert r"source\_only & frozen & 3 & 70.0 $\pm$ 10.0" in texts["table7.tex"]
+    assert r"Source only & frozen & 3 & \textbf{70.0 $\pm$ 10.0}" in texts["table7.tex"]
 
 
 def test_a_missing_task_is_never_averaged_over(ablation):
@@ -166,9 +166,13 @@ def test_figures_are_drawn_with_gaps_and_collapses(build):
         "history": [{"target_count": 0, "target_accuracy": None}, {"target_count": 5, "target_accuracy": 80}],
     }
     fill(build(), lambda s: {"rda": "collapsed", "source_only": None}.get(s["method"], 70), **extras)
-    images = Section(build(), RECORDS).images
-    assert list(images) == [f"{build.__name__}-frozen.png"]
-    assert all(png.startswith(b"\x89PNG") and len(png) < 300_000 for png in images.values())
+    images = Section(build(), RECORDS).images()
+    assert list(images) == [f"{build.__name__}-frozen.png", f"{build.__name__}-frozen.pdf"]
+    assert [(content[:4], len(content) < 300_000) for content in images.values()] == [
+        (b"\x89PNG", True),
+        (b"%PDF", True),
+    ]
+    assert Section(build(), RECORDS).images() == images
 
 
 def test_the_command_needs_no_torch_and_check_sees_a_changed_record(ablation):

@@ -14,7 +14,7 @@ _DIGIT_RATES = {"lr_extractor": 0.002, "lr_head": 0.02}
 
 
 _PAPER: ByTags = {
-    "photos": {"lr_extractor": 0.01, "lr_head": 0.1, "gamma_start": 0.4, "batch_size": 32},
+    "photos": {"lr_extractor": 0.01, "lr_head": 0.1, "gamma_start": 0.4, "batch_size": 32, "freeze_statistics": False},
     "digits": {"lr_extractor": 0.01, "lr_head": 0.1, "gamma_start": 0.1, "batch_size": 128},
 }
 
@@ -24,7 +24,7 @@ _AUTHORS: ByTags = {
         "lr_extractor": 0.001, "lr_head": 0.01, "schedule": "constant", "image_size": 256,
         "gamma_start": 0.2, "gamma_limit": 0.7, "warmup_epochs": 5, "epochs": 25,
         "nesterov": True, "weight_decay": 5e-4, "refine_labels": True, "tnet_starts_on_source": True,
-        "tnet_starts_as_lnet": False, "domain_statistics": False,
+        "tnet_starts_as_lnet": False, "domain_statistics": False, "freeze_statistics": False,
     },
     "office31": {"warmup_epochs": 3, "epochs": 30},
     "digits": {

@@ -160,9 +160,9 @@ def fit_rslr(problem: Problem, settings: RSLRSettings, trainer: Trainer, **funct
         drawn = [stream.draw(settings.batch_size, steps) for stream in streams]
         trainer.descend(name, loss_of, drawn, steps, networks=[extractor, head], optimizer=optimizer, settings=rates)
 
-    def about_to_label(domain: Domain) -> None:
+    def about_to_label(domain: Domain, network: nn.Module = lnets) -> None:
         if settings.domain_statistics:
-            adopt_statistics(lnets, domain)
+            adopt_statistics(network, domain)
 
     everything = Stream(problem.source, problem.source_idx, problem.noisy_labels, "weak")
     for _ in trainer.epochs("warm-up", settings.warmup_epochs, state=state, predictor=Predictor(extractor, heads[0])):
@@ -187,6 +187,7 @@ def fit_rslr(problem: Problem, settings: RSLRSettings, trainer: Trainer, **funct
             tnet.load_state_dict(heads[-1].state_dict())
         on_source = not len(target.idx) or (epoch == 0 and settings.tnet_starts_on_source)
         train("tnet", tnet, [splits[0].clean if on_source else replace(target, view="weak")])
+        about_to_label(problem.target, predictor)
 
         first = splits[0]
         trainer.note(

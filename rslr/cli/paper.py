@@ -15,7 +15,7 @@ from typing import Any
 import typer
 
 from ..base.progress import Progress
-from .options import option, parse_settings
+from .options import SOURCE, TARGET, option, parse_settings
 from ..errors import InputError
 from ..paper.studies import STUDIES
 from ..paper.sweep.slurm import ARRAY_SIZE, Slurm
@@ -24,7 +24,7 @@ from ..paper.sweep.slurm import ARRAY_SIZE, Slurm
 _RESULTS = typer.Option(Path("results"), help="Folder of the records, tables and figures")
 _SEEDS = typer.Option(None, help="Seeds, as 0 or 0,1,2 or 0-2; unset takes each study's own")
 _METHODS = typer.Option(None, help="Only these, as rslr,rda; module:attribute adds a method of your own")
-_TASKS = typer.Option(None, help="Only these, as A2W,D2A")
+_TASKS = typer.Option(None, help="Only these, as A2W,D2A; one that the study lacks, or module:attribute, is added")
 _NAMES = typer.Argument(None, metavar="NAME...", help=f"all, or any of {', '.join(STUDIES)}")
 _SLURM = {spec.name: typer.Option(spec.default, help=spec.metadata["help"]) for spec in fields(Slurm)}
 _WORKERS = typer.Option(
@@ -49,6 +49,8 @@ def reproduce(
     mode: str = option("mode"),
     methods: str | None = _METHODS,
     tasks: str | None = _TASKS,
+    source: str | None = SOURCE,
+    target: str | None = TARGET,
     device: str = option("device"),
     workers: int | None = _WORKERS,
     slurm: bool = typer.Option(False, "--slurm", help="Run as a Slurm job array"),
@@ -77,6 +79,8 @@ def reproduce(
         seeds=seeds,
         methods=methods,
         tasks=tasks,
+        source=source,
+        target=target,
         overrides=overrides,
         progress=Progress(sys.stdout),
         mode=mode,

@@ -18,7 +18,7 @@ from pathlib import Path
 _TWO_VALUES = {"-p", "--parameters", "-r", "--parameters_raw"}
 _ONE_VALUE = {"-f", "--parameters_file", "-y", "--parameters_yaml", "-b", "--parameters_base64", "-k", "--kernel"}
 _ONE_VALUE |= {"-l", "--language", "--engine", "--cwd", "--stdout-file", "--stderr-file", "--log-level"}
-_ONE_VALUE |= {"--autosave-run-every", "--start-timeout", "--start_timeout", "--execution-timeout"}
+_ONE_VALUE |= {"--autosave-cell-every", "--start-timeout", "--start_timeout", "--execution-timeout"}
 
 
 def _paths_among(arguments: list[str]) -> list[str]:
@@ -37,7 +37,7 @@ def _paths_among(arguments: list[str]) -> list[str]:
 
 def _is_ours(notebook: Path) -> bool:
     try:
-        return any("rslr" in run["metadata"].get("tags", []) for run in json.loads(notebook.read_bytes())["runs"])
+        return any("rslr" in cell["metadata"].get("tags", []) for cell in json.loads(notebook.read_bytes())["cells"])
     except (OSError, ValueError, KeyError, TypeError):
         return False
 

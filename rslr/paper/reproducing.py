@@ -6,11 +6,18 @@
 __all__ = ['Report', 'reproduce', 'default_results', 'from_notebook']
 
 # %% ../../nbs/library/paper/reproducing.ipynb #c02
-import os
+from matplotlib.figure import Figure
+
+from .grids import outside_tasks
+from .report.figures import encoded
+from ..runs.parameters import notebook_namespace
+from ..tasks import pair_of_folders
+
+# %% ../../nbs/library/paper/reproducing.ipynb #c03
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..base.progress import SILENT, Progress
 from ..errors import InputError, check_choice
@@ -23,9 +30,14 @@ from .sweep.slurm import Slurm
 from ..runs.parameters import injected_parameters, terminal_progress
 from ..settings import Settings, setting
 
-# %% ../../nbs/library/paper/reproducing.ipynb #c05
+if TYPE_CHECKING:
+    import pandas as pd
+
+# %% ../../nbs/library/paper/reproducing.ipynb #c06
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `reproduce` gives. It shows as its tables and figures."""
+
     sections: list[Section]
     sweep: Sweep
 
@@ -36,9 +48,20 @@ class Report:
         from IPython.display import display
 
         display({"text/markdown": repr(self)}, raw=True)
-        for section in self.sections:
-            for png in section.images.values():
-                display({"image/png": png}, raw=True)
+        for figure in self.figures.values():
+            display({"image/png": encoded(figure, "png")}, raw=True)
+
+    @property
+    def figures(self) -> dict[str, Figure]:
+        """The studies' figures, by name."""
+        return {name: figure for section in self.sections for name, figure in section.figures.items()}
+
+    @property
+    def frame(self) -> "pd.DataFrame":
+        """The studies' runs, one to a row."""
+        from rslr.paper.report.frames import as_frame  # pandas is slow to import
+
+        return as_frame({name: record for section in self.sections for name, record in section.records.items()})
 
     def check(self) -> None:
         """Raise if a run failed."""
@@ -54,12 +77,15 @@ def reproduce(
     seeds: str | int | Iterable[int] | None = None,
     methods: str | Iterable[str] | None = None,
     tasks: str | Iterable[str] | None = None,
+    source: Path | str | None = None,
+    target: Path | str | None = None,
     overrides: Values | None = None,
     progress: Progress = SILENT,
     **running: Any,
 ) -> Report:
     """Run what `studies` lack, unless `train` is false, and tabulate them. `running` goes to `sweep`."""
     folder, found, methods = Path(results).expanduser(), find_studies(studies), listed(methods)
+    tasks = listed(tasks) + ([pair_of_folders(source, target)] if source or target else [])
     chosen = narrow(found, seeds=seeds, methods=methods, tasks=tasks, overrides=overrides)
     if write and not dry_run:
         check_ours(folder)
@@ -70,33 +96,37 @@ def reproduce(
     # The methods that were not run this time stay in the table, beside those that were.
     added, names = outside_rows(methods), {study.name for study in chosen}
     whole = [study.with_rows(added) if added else study for study in found if study.name in names]
-    custom = bool(added or overrides) or any(isinstance(study, Study) for study in studies)
+    custom = bool(added or overrides or outside_tasks(found, tasks)) or any(
+        isinstance(study, Study) for study in studies
+    )
     sections = [
         Section(study, Records(folder), None if custom else f"rslr reproduce {study.name}")
         for study in narrow(whole, seeds=seeds, tasks=tasks, overrides=overrides)
     ]
     if write:
-        Results(folder).write()
+        Results(folder, asked=() if custom else names).write()
         for section in sections if custom else []:
-            write_files(folder / "custom", {**section.texts(), **section.images})
+            write_files(folder / "custom", {**section.texts(), **section.images()})
     return Report(sections, outcome)
 
-# %% ../../nbs/library/paper/reproducing.ipynb #c08
+# %% ../../nbs/library/paper/reproducing.ipynb #c09
 @dataclass(frozen=True)
 class _Switches(Settings):
     train: bool = setting(True, "Make the missing runs")
+    write: bool = setting(True, "Rebuild the tables and figures in the results folder")
     dry_run: bool = setting(False, "Only list the runs")
     mode: str = setting("auto", "Train the backbone or not", choices=("auto", *MODES))
     device: str = setting("auto", "Where to train")
     workers: int | None = setting(None, "Processes", low=0)
 
 
-_OTHERS = ("results", "seeds", "methods", "tasks", "slurm", "overrides")
+_OTHERS = ("results", "seeds", "methods", "tasks", "source", "target", "slurm", "overrides")
 
 
 def default_results() -> Path:
-    """`results/` where papermill was started. JupyterLab starts in the notebook's folder, two levels below it."""
-    return Path("../../results" if Path.cwd().parts[-2:] == ("nbs", "paper") else "results")
+    """`results/` where papermill was started. JupyterLab starts in the notebook's folder, in or below `nbs/`."""
+    here = Path.cwd()
+    return Path("../results" if here.name == "nbs" else "../../results" if here.parent.name == "nbs" else "results")
 
 
 def _slurm(request: object) -> Slurm | None:
@@ -107,18 +137,17 @@ def _slurm(request: object) -> Slurm | None:
     return None if request is None else Slurm(**request)
 
 
-def from_notebook(name: str, namespace: dict[str, Any]) -> Report:
-    """Reproduce the study `name` with the parameters of the notebook whose `globals()` is `namespace`."""
+def from_notebook(name: str) -> Report:
+    """Reproduce the study `name` with the parameters of the running notebook."""
+    namespace = notebook_namespace()
     switches = [spec.name for spec in fields(_Switches)]
     declared = {key: namespace[key] for key in (*switches, *_OTHERS) if key in namespace}
     (study,) = find_studies([name])
     methods = {grid.method(row) for grid in study.grids for row in grid.rows} | set(listed(declared.get("methods")))
     settings = sorted({setting for method in methods for setting in settings_of(method)})
-    injected = injected_parameters(namespace, [*declared, *settings])
+    injected = injected_parameters(namespace, [*declared, "source", "target", *settings])
     overrides = {**declared.pop("overrides", {}), **{key: injected[key] for key in injected if key in settings}}
 
     options = declared | asdict(_Switches(**{key: declared[key] for key in switches if key in declared}))
     options |= {"results": declared["results"] or default_results(), "slurm": _slurm(declared.get("slurm"))}
-    if os.environ.get("IN_TEST"):  # nbdev_test only reads the committed records
-        options |= {"train": False, "write": False}
     return reproduce(name, overrides=overrides, progress=terminal_progress(), **options)

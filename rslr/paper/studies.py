@@ -7,7 +7,7 @@ __all__ = ['OFFICE31_TASKS', 'OFFICE_HOME_TASKS', 'OFFICE_METHODS', 'DIGIT_METHO
            'REDUCED_SETTINGS', 'RESNET', 'DINO_SMALL', 'DINO_BASE', 'PAPER', 'REDUCED', 'FURTHER', 'EXTENSION',
            'STUDIES', 'table3', 'table3_stand_in', 'table4', 'table5', 'table6', 'table7', 'figure1', 'figure4',
            'figure5', 'figure6', 'figure7', 'table4_reduced', 'table7_reduced', 'fine_tuning', 'noise_rate',
-           'label_shift', 'mixed', 'sensitivity', 'plus', 'plus_base', 'plus_shift', 'plus_ablation',
+           'label_shift', 'mixed', 'sensitivity', 'label_free', 'plus', 'plus_base', 'plus_shift', 'plus_ablation',
            'plus_diagnostics', 'find_studies']
 
 # %% ../../nbs/library/paper/studies.ipynb #c02
@@ -18,7 +18,7 @@ from ..algorithm.catalogue import RSLR
 from ..baselines.catalogue import SOURCE_ONLY
 from ..config import find_method
 from ..errors import check_choice
-from .grids import Grid, Study, Values, per_method, per_task
+from .grids import Grid, Study, Values, per_method, per_task, per_value
 from .jobs import Measurement
 from ..settings import BudgetSettings, RSLRSettings
 from ..tasks import OFFICE_HOME
@@ -229,6 +229,18 @@ def sensitivity() -> Study:
     ]
     return Study("sensitivity", "Sensitivity of RSLR to τ and γ0 on Office-31", grids)
 
+
+def label_free() -> Study:
+    rows = per_method("source_only", "rslr") | per_value("lr_head", 0.003, 1.0) | per_value("warmup_epochs", 1, 20)
+    rows |= per_value("epochs", 2) | per_value("tau", 0.0) | per_value("rebalance", False)
+    grid = replace(_by_task("Symmetric noise 0.4", rows, ("A2D", "W2A", "D2W")), choosers=True)
+    note = (
+        "The first rows are the candidates: `source_only`, RSLR, and RSLR with one setting changed. For each task and "
+        "seed, a score that needs no target label chooses one of them. The last rows give the accuracy of its choices."
+    )
+    title = "Choosing a setting without target labels"
+    return Study("label_free", title, [grid], THREE_SEEDS, note, keep=frozenset({"label_free_scores"}))
+
 # %% ../../nbs/library/paper/studies.ipynb #c13
 RESNET = "resnet50.tv_in1k"
 DINO_SMALL = "vit_small_patch14_dinov2.lvd142m"
@@ -295,6 +307,7 @@ def plus_diagnostics() -> Study:
         OFFICE31_TASKS,
         _on(DINO_SMALL),
         metric="calibration_error",
+        lower_is_better=True,
     )
     issues = replace(
         calibration,
@@ -302,6 +315,7 @@ def plus_diagnostics() -> Study:
         rows=per_method("cleanlab", "rslr_plus"),
         metric="label_issues.f1",
         digits=3,
+        lower_is_better=False,
     )
     title = "RSLR+: finding wrong labels, and calibration"
     return Study("plus_diagnostics", title, [issues, calibration], THREE_SEEDS, f"{_PLUS_NOTE} It flags no labels.")
@@ -309,7 +323,7 @@ def plus_diagnostics() -> Study:
 # %% ../../nbs/library/paper/studies.ipynb #c15
 PAPER = (table3, table3_stand_in, table4, table5, table6, table7, figure1, figure4, figure5, figure6, figure7)
 REDUCED = (table4_reduced, table7_reduced, fine_tuning)
-FURTHER = (noise_rate, label_shift, mixed, sensitivity)
+FURTHER = (noise_rate, label_shift, mixed, sensitivity, label_free)
 EXTENSION = (plus, plus_base, plus_shift, plus_ablation, plus_diagnostics)
 STUDIES: dict[str, Callable[[], Study]] = {build.__name__: build for build in (*PAPER, *REDUCED, *FURTHER, *EXTENSION)}
 

@@ -26,7 +26,7 @@ from ..datasets.inputs import Inputs
 from ..errors import TrainingError
 from ..images.decoding import ImageSet
 from ..models import Model
-from ..pretrained.backbones import Backbone
+from ..pretrained.backbones import Backbone, end_fine_tuning
 from ..problem import Problem, classify
 from .curves import Curves
 from .setup import build_domain, build_problem, stored_side
@@ -91,6 +91,7 @@ def fitting(
                 config.seed, monitor=domain, checkpoints=checkpoints, progress=progress, after_epoch=curves.update
             )
             predictor = find_method(config.method).load()(problem, config.settings, trainer)
+            end_fine_tuning(predictor)
             features, probs = classify(predictor, domain)
         except torch.OutOfMemoryError as error:
             raise TrainingError(

@@ -72,7 +72,8 @@ def build_problem(inputs: Inputs, config: Config, backbone: Backbone | None, pro
     elif config.mode == "frozen":
         build, feature_dim = partial(bottleneck, backbone.feature_dim), BOTTLENECK_WIDTH
     else:
-        build, feature_dim = backbone.build, backbone.feature_dim
+        build = partial(backbone.for_fine_tuning, freeze_statistics=config.data.freeze_statistics)
+        feature_dim = backbone.feature_dim
     damage_rate = config.noise * NOISES.find(config.noise_type).damage_share
     noise_rate, damage_rate = inputs.listed_rates or (config.noise - damage_rate, damage_rate)
     return Problem(
