@@ -87,13 +87,15 @@ def test_has_the_network_of_source_only(name, frozen):
 
 
 @pytest.mark.parametrize("name", ["rslr", *(method.name for method in BASELINES if method.name != "mentornet")])
-def test_every_method_that_uses_the_target_can_take_its_statistics(name, monkeypatch):
-    problem, measured = blobs(shift=3), []
-    monkeypatch.setattr(training, "update_bn", lambda inputs, _: measured.append(torch.cat(list(inputs)).mean(0)))
-    fit(name, problem, epochs=2, domain_statistics=False)
-    assert not measured
-    fit(name, problem, epochs=2, domain_statistics=True)
-    torch.testing.assert_close(measured[-1], problem.target.view(problem.target_idx, "plain").mean(0), atol=0.1, rtol=0)
+def test_every_method_that_uses_the_target_can_take_its_statistics(name):
+    problem = blobs(shift=3)
+
+    def distance_from_the_targets_mean(aided):
+        predictor = fit(name, problem, epochs=2, domain_statistics=aided)
+        linear, norm = [layer for layer in predictor.modules() if not list(layer.children())][:2]
+        return (norm.running_mean - infer(linear, problem.target).mean(0)).abs().mean()
+
+    assert distance_from_the_targets_mean(True) < min(0.05, distance_from_the_targets_mean(False))
 
 
 @pytest.mark.parametrize("name", ["source_only", "mentornet"])

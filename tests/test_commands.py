@@ -77,4 +77,4 @@ def test_settings_lists_the_defaults_of_the_mode():
         CliRunner().invoke(app, ["settings", "--task", "D2A", *mode]).output for mode in ([], ["--mode", "finetune"])
     )
     assert "--mode frozen" in frozen and "--lr-extractor 0.01 " in frozen
-    assert "--mode finetune" in tuned and "--lr-extractor 0.003 " in tuned
+    assert "--mode finetune" in tuned and "--lr-extractor 0.0002 " in tuned

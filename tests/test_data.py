@@ -68,7 +68,7 @@ def test_a_list_names_damaged_images_and_a_method_is_told_its_own_rates(office_h
         ("Art/Pen/00000.jpg 0\nArt/Pen/nothing.jpg 0", r"line 2: Art/Pen/nothing"),
         ("Clipart/Pen/00000.jpg 0", "not an image of the domain Art"),
         ("Art/Pen/00000.jpg", "line 1: expected"),
-        ("Art/Pen/00000.jpg 7 0", "no class has the number 7"),
+        ("Art/Pen/00000.jpg 7 0", "no class has the name or number '7'"),
         ("Art/Pen/00000.jpg 0\nArt/Pen/00001.jpg 1", "which class each number means"),
         ("\n", "no rows"),
     ],

@@ -50,7 +50,7 @@ def test_any_way_of_saving_gives_the_same_labels(text):
         ("path,label\n", "gives no image a label"),
         ("path,who,what\na/1.jpg,x,cat\n", "line 1.*'path,label'"),
         ("path,label,corrected\na/1.jpg,cat,dog\n", "line 1.*one label column"),
-        ("path,label\n\na/1.jpg,cat, tabby\n", "line 3: more cells"),
+        ("path,label\n\na/1.jpg,cat, tabby\n", "line 3: more fields"),
         ('path,label\na/1.jpg,"cat\nb/1.jpg,dog\n', "line 2.*quotation mark"),
         ("path,label\na/1.jpg,cat\nc/1.jpg,dog\n", r"labels.csv, line 3: 'c/1.jpg' is not an image"),
         ("path,label\n1.jpg,cat\n", "line 2.*could be a/1.jpg, b/1.jpg"),
@@ -150,7 +150,7 @@ def test_corrections_in_every_form(text):
         ("path,label\na/1.jpg,\n", "holds no correction"),
         ("path,given,suggested,score\na/1.jpg,007,dog,1\n", "line 2.*rename that column"),
         ("path,given,suggested,score,agree\na/1.jpg,cat,dog,1,no\n", "line 2.*'agree' would be ignored"),
-        ("path,given,suggested,score\na/1.jpg,cat,dog,1,007\n", "line 2: more cells"),
+        ("path,given,suggested,score\na/1.jpg,cat,dog,1,007\n", "line 2: more fields"),
     ],
 )
 def test_a_correction_that_could_be_misread_is_refused(text, message):

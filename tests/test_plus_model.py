@@ -222,9 +222,9 @@ def test_each_switch_changes_the_result(switch):
     assert 1e-3 < np.abs(ablated.target_probs - fit_toy(toy).target_probs).max() <= 1
 
 
-def test_the_search_by_cells_copes_with_copies(monkeypatch):
+def test_the_search_by_buckets_copes_with_copies(monkeypatch):
     monkeypatch.setattr(graphs, "EXACT_ROWS", 100)
-    monkeypatch.setattr(graphs, "CELL_ROWS", 20)
+    monkeypatch.setattr(graphs, "BUCKET_ROWS", 20)
     z = np.repeat(unit_rows(toy_domains([100] * 3, [0] * 3).x_s), [300] + [1] * 299, axis=0)
     idx, cosines = graphs.nearest(z, z, 5)
     assert np.allclose(cosines, np.einsum("id,ikd->ik", z, z[idx]), atol=1e-5)

@@ -220,14 +220,19 @@ def test_a_few_recycled_labels_do_not_weigh_as_much_as_a_clean_batch(go, monkeyp
     monkeypatch.setattr("rslr.algorithm.fit.summed_cross_entropy", weighed)
     last = go(noise=0.2, warmup_epochs=6, epochs=1, lnets=1, batch_size=16, gamma_start=0).record["history"][-1]
     clean, recycled, _ = np.sum(weights, axis=0)
-    assert 2 <= last["recycled_count"] < 16 <= last["clean_count"]
-    assert recycled / clean == pytest.approx(last["recycled_count"] / 16)
+    assert 1 <= last["recycled_count"] < 16 <= last["clean_count"]
+    assert recycled / clean == pytest.approx(max(2, last["recycled_count"]) / 16)  # a batch holds two at least
 
 
 def test_the_tnet_starts_where_the_lnets_are(go):
     slow = {"noise": 0, "warmup_epochs": 10, "epochs": 1, "lr_extractor": 0.003, "lr_head": 0.003}
-    copied, fresh = (go(**slow, tnet_starts_as_lnet=copy).record["history"] for copy in (True, False))
-    assert fresh[-1]["accuracy"] + 20 < copied[-2]["accuracy"] <= copied[-1]["accuracy"] + 5
+
+    def last_two_epochs(copy):
+        histories = [go(**slow, tnet_starts_as_lnet=copy, seed=seed).record["history"] for seed in range(10)]
+        return np.mean([[epoch["accuracy"] for epoch in history[-2:]] for history in histories], axis=0)
+
+    (lnet, copied), (_, fresh) = last_two_epochs(True), last_two_epochs(False)
+    assert fresh + 20 < lnet <= copied + 5
 
 
 def test_a_gpu_that_is_counted_but_unusable_is_refused(monkeypatch):

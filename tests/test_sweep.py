@@ -158,7 +158,7 @@ def test_missing_data_is_looked_for_once(study_of, monkeypatch):
     assert attempts == ["A2W", "Ar2Cl", "Ar2Cl"]
 
 
-def test_a_cell_that_another_sweep_holds_is_put_off_and_not_repeated(study_of, monkeypatch):
+def test_a_run_that_another_sweep_holds_is_put_off_and_not_repeated(study_of, monkeypatch):
     first, both = study_of("outside:GOOD"), study_of("outside:GOOD", seeds=(0, 1))
     holding, release, write = threading.Event(), threading.Event(), Records.write
 
@@ -179,7 +179,7 @@ def test_a_cell_that_another_sweep_holds_is_put_off_and_not_repeated(study_of, m
     assert len(calls()) == 2
 
 
-def test_workers_are_long_lived_and_a_dead_one_costs_one_cell(study_of):
+def test_workers_are_long_lived_and_a_dead_one_costs_one_run(study_of):
     good, dying = study_of("outside:GOOD", seeds=range(4)), study_of("outside:DYING", seeds=[4])
     result = sweep([good, dying], "results", device="cpu", workers=2)
     assert sorted(statuses(result)) == ["failed"] + ["ran"] * 4
@@ -272,7 +272,7 @@ def test_figures_are_drawn_from_what_a_sweep_keeps(study_of):
     record = json.loads(record_files()[0].read_text())
     assert len(record["embedding"]["x"]) == len(record["embedding"]["labels"]) == 40
     assert "target_accuracy" in record["history"][-1]
-    assert "figure5.png" in reproduce("figure5", write=False, device="cpu").sections[0].images
+    assert reproduce("figure5", write=False, device="cpu").figures["figure5"].axes[0].patches
 
 
 def test_names_differ_exactly_where_configurations_do():
@@ -287,7 +287,7 @@ def test_names_differ_exactly_where_configurations_do():
     [
         ({"methods": "rsrl"}, "Did you mean 'rslr'"),
         ({"methods": "dann"}, "method of this study"),
-        ({"tasks": "Ar2Cl"}, "task of this study"),
+        ({"tasks": "A2X"}, "Unknown task"),
         ({"seeds": "2-0"}, "seeds"),
         ({"overrides": {"tua": 1}}, "Unknown override"),
         ({"overrides": {"noise": 0.2}}, "Unknown override"),
@@ -308,10 +308,9 @@ def test_notebooks_run_through_on_miniatures(
     papermill, tiny_backbone, miniature_root, monkeypatch, notebook, task, runs
 ):
     monkeypatch.setenv("RSLR_DATA", str(miniature_root))
-    monkeypatch.delenv("IN_TEST", raising=False)
     settings = SHORT | {"warmup_epochs": 1} | ({"device": "cpu"} if notebook == "table3" else tiny_backbone)
     code, screen = papermill(f"paper/{notebook}.ipynb", tasks=task, methods="source_only,rslr", seeds=0, **settings)
     assert code == 0, screen
     assert len(record_files()) == runs
     assert Path(f"results/custom/{notebook}.md").read_text().count("(not the real data)") >= runs
-    assert "±" not in Path(f"results/tables/{notebook}.md").read_text()
+    assert not Path(f"results/tables/{notebook}.md").exists()

@@ -95,7 +95,7 @@ def test_modes_never_share_a_row(ablation):
         ({"official_data": False}, "70.0 ± 0.0 (not the real data)"),
     ],
 )
-def test_other_records_do_not_pass_as_the_cells(ablation, fields, text):
+def test_other_records_do_not_pass_as_the_runs(ablation, fields, text):
     fill(ablation, lambda s: 70, **fields)
     assert row(ablation, "rslr")[0][2:] == [text] * 3
 
@@ -106,7 +106,7 @@ def test_survivors_of_a_collapse_are_not_averaged():
     assert row(study, "rda †")[0][2:] == ["50.0 ± 0.0", "collapsed (1 of 3)", "collapsed (1 of 6)"]
 
 
-def test_further_seeds_count_once_every_cell_has_them(ablation):
+def test_further_seeds_count_once_every_run_has_them(ablation):
     fill(ablation, lambda s: 70)
     fill(replace(ablation, seeds=[7]), lambda s: 74 if s["method"] == "rslr" else None)
     assert row(ablation, "rslr")[0][1] == "3"
@@ -146,7 +146,7 @@ def test_runs_at_reduced_size_lean_a_verdict_and_stay_out_of_the_full_tables(gai
     claim = next(claim for claim in CLAIMS if claim.text.startswith("At 0.4 RSLR is best"))
     assert verdict(claim, readers())[0] == f"not tested; fine-tuned runs at reduced size {word}"
     assert row(table4_reduced(), "rslr")[0][:2] == ["fine-tuned", "3"]
-    assert {text for line in row(table4(), "rslr") for text in line[2:]} == {"not run"}
+    assert not Section(table4(), RECORDS).tables
 
 
 def test_every_verdict_rests_on_three_seeds():
@@ -194,6 +194,12 @@ def test_a_readme_that_someone_wrote_is_not_replaced():
     with pytest.raises(InputError, match="another results folder"):
         reproduce("table7", results=".")
     assert [path.read_text() for path in Path().iterdir()] == ["Mine"]
+
+
+def test_every_study_has_its_notebook():
+    folder = Path(__file__).parents[1] / "nbs" / "paper"
+    for study in find_studies(["all"]):
+        assert f'from_notebook(\\"{study.name}\\")' in (folder / f"{study.name}.ipynb").read_text(encoding="utf-8")
 
 
 def test_a_notebook_refuses_a_misspelt_parameter(papermill):

@@ -71,6 +71,8 @@ def read_list(
         damaged_mask.append(tuple(parts[-2:]) not in position)
     class_of = _class_of_label(rows, folders[idx], classes, path)
     for row in rows:
+        if not row.label:
+            raise InputError(f"{path}, line {row.line}: expected a label after the path.")
         if row.label not in class_of:
             raise InputError(f"{path}, line {row.line}: no class has the name or number {row.label!r}.")
     return np.array(idx), np.array([class_of[row.label] for row in rows]), np.array(damaged_mask)
