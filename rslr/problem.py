@@ -9,7 +9,7 @@ __all__ = ['View', 'RESIDENT_BYTES', 'Domain', 'PixelDomain', 'FeatureDomain', '
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .base.cache import Rows
 from .base.devices import mixed_precision, upload
-from .errors import TrainingError
+from .errors import TrainingError, check_choice
 from .images.views import N_DRAWS, centre_view, strong_view, weak_view
 from .networks import Predictor
 from .pretrained.features import inference_batch
@@ -54,6 +54,7 @@ class PixelDomain:
         return self._length
 
     def view(self, idx: Tensor, kind: View) -> Tensor:
+        check_choice("view", kind, get_args(View))
         images = self._read(idx)
         if kind == "plain" or not len(idx):
             return centre_view(images, self.size)
@@ -83,6 +84,7 @@ class FeatureDomain:
         return self._length
 
     def view(self, idx: Tensor, kind: View) -> Tensor:
+        check_choice("view", kind, get_args(View))
         if kind != "strong":
             return self._plain(idx)
         if self.dropout is None:

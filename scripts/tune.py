@@ -80,6 +80,7 @@ NETWORKS = {
             each("domain_statistics", True, False),
             rates((0.05, 0.05), (0.015, 0.015), (0.15, 0.15)),
             each("epochs", 10, 5, 16),
+            each("momentum", 0.9, 0.5),
         ],
     ),
 }

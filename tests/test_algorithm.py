@@ -128,6 +128,8 @@ def test_the_gamma_of_the_schedule_reaches_the_selection():
         ("select", lambda labels, *_: labels == PSEUDO_LABEL),
         ("select", lambda labels, *_: [len(labels)]),
         ("gamma", lambda epoch, settings: 40),
+        ("gamma", lambda epoch, settings: None),
+        ("test", lambda logits_of, settings: Proposals.of(*logits_of("weak").max(1), logits_of("weak")[:, 0] > 0)),
     ],
 )
 def test_a_part_that_returns_the_wrong_thing_is_named(part, function):

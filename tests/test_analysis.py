@@ -87,7 +87,7 @@ def test_the_lowest_error_is_the_bold_one():
 
 @needs_latex
 def test_every_committed_table_and_an_awkward_one_compile_within_the_page():
-    study = table7().with_rows({"[a] 50% & <b> #1 γ {x} \\input ~^$": {"tau": 0.1}})
+    study = table7().with_rows({"[a] 50% & <b> #1 γ ≥ α {x} \\input ~^$": {"tau": 0.1}})
     fill(study, lambda s: 70)
     Path("awkward.tex").write_text(Section(replace(study, name="my study"), RECORDS).texts()["my study.tex"])
     tables = [Path("awkward.tex"), *sorted(ROOT.glob("results/tables/*.tex"))]

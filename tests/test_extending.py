@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from miniatures import write_domain
 
@@ -211,3 +212,23 @@ def test_the_further_data_sets_load(real_data, folder, task, wrong):
     benchmark = load_benchmark(Config(task=task, noise=0))
     assert benchmark.official
     assert np.mean(benchmark.inputs.noisy_labels != benchmark.truth.source) == pytest.approx(wrong, abs=0.02)
+
+
+@pytest.mark.parametrize("labels", [[0, np.nan], ["a", None], ["a", ""], pd.Series(["a", None], dtype="string")])
+def test_a_blank_label_is_refused_and_never_becomes_a_class(labels):
+    with pytest.raises(InputError, match=r"1 image\(s\) have no value in labels, such as x/1"):
+        Labelled(from_array("x", np.zeros((2, 1, 1), np.uint8)), labels)
+
+
+@pytest.mark.parametrize("mode", ["frozen", "finetune"])
+def test_a_misspelt_view_is_refused(office_home, tiny_backbone, mode):
+    typo = RSLR.variant("typo", test=lambda logits_of, settings: logits_of("weka"))
+    with pytest.raises(InputError, match="Unknown view 'weka'"):
+        run(Config(task="Ar2Cl", method=typo, mode=mode, **tiny_backbone, **SHORT), progress=False)
+
+
+def test_objects_stand_for_their_names_and_rows_that_cannot_run_are_left_out():
+    assert Config(method=RSLR, task=Task("mine", "a", "b", "c")) == Config(task="mine")
+    small = {"source_size": 40, "target_size": 40, "noise_type": Noise("none", lambda source, *_: source), **SHORT}
+    report = reproduce("noise_rate", tasks="demo", methods=RSLR.variant("same"), overrides=small)
+    assert repr(report.sweep) == "5 ran" and "| same |" in repr(report) and "rslr_plus" not in repr(report)

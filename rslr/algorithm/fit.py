@@ -77,11 +77,9 @@ class Labeller:
 
     def propose(self, domain: Domain, idx: Tensor) -> Proposals:
         proposals = self.parts.test(lambda view: infer(self.lnets, domain, view, idx).sum(1), self.settings)
-        _require(
-            isinstance(proposals, Proposals) and len(proposals.labels) == len(idx),
-            "test",
-            "`Proposals` for every sample",
-        )
+        is_valid = isinstance(proposals, Proposals) and proposals.labels.shape == idx.shape
+        is_valid = is_valid and np.issubdtype(proposals.labels.dtype, np.int64)
+        _require(is_valid, "test", "Proposals.of(labels, confidence, passed_mask), with a class for every sample")
         return proposals
 
     def select(self, domain: Domain, idx: Tensor, proposals: Proposals) -> Stream:
@@ -171,7 +169,7 @@ def fit_rslr(problem: Problem, settings: RSLRSettings, trainer: Trainer, **funct
 
     for epoch in trainer.epochs("self-training", settings.epochs, state=state, predictor=predictor):
         gamma = parts.gamma(epoch, settings)
-        _require(0 <= gamma <= 1, "gamma", "a share from 0 to 1")
+        _require(gamma is not None and 0 <= gamma <= 1, "gamma", "a share from 0 to 1")
         labeller = Labeller(lnets, problem.n_classes, gamma, parts, settings)
         about_to_label(problem.source)
         splits = split_source(labeller, problem)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..problem import View
@@ -26,8 +27,8 @@ class Proposals:
 
     @classmethod
     def of(cls, labels: Tensor, confidence: Tensor, passed_mask: Tensor) -> "Proposals":
-        """From tensors on any device."""
-        return cls(*(values.cpu().numpy() for values in (labels, confidence, passed_mask)))
+        """From tensors on any device, or arrays."""
+        return cls(*(torch.as_tensor(values).cpu().numpy() for values in (labels, confidence, passed_mask)))
 
 
 def propose_by_agreement(weak_logits: Tensor, strong_logits: Tensor) -> Proposals:

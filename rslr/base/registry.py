@@ -39,15 +39,17 @@ class Registry(Generic[Item]):
             return self._imported(name)
         if item := self.built_in.get(name) or self.registered.get(name):
             return item
-        raise unknown_choice(self.noun, name, [*self.built_in, *self.registered])
+        unknown = unknown_choice(self.noun, name, [*self.built_in, *self.registered])
+        raise InputError(f"{unknown} Name one of your own as module:attribute.")
 
     def _imported(self, name: str) -> Item:
         try:
             item = resolve_name(name)
         except (ImportError, AttributeError, ValueError) as error:
-            raise InputError(f"Cannot import the {self.noun} {name!r}: {error}. Is it on PYTHONPATH?") from error
+            hint = " Is it on PYTHONPATH?" * isinstance(error, ModuleNotFoundError)
+            raise InputError(f"Cannot import the {self.noun} {name!r}: {error}.{hint}") from error
         if not isinstance(item, self.kind):
-            raise InputError(f"{name!r} is not an rslr.{self.kind.__name__}.")
+            raise InputError(f"{name!r} is not an rslr.{self.kind.__name__}. docs/extending.md shows how to make one.")
         return item
 
 # %% ../../nbs/library/base/registry.ipynb #c07

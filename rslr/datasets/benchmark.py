@@ -52,7 +52,9 @@ class Benchmark:
 # %% ../../nbs/library/datasets/benchmark.ipynb #c08
 def _read_domain(task: Task, domain: str, progress: Progress) -> Labelled:
     if task.read:
-        return loaded(task.read)(domain)
+        if not isinstance(found := loaded(task.read)(domain), Labelled):
+            raise InputError(f"The reader of the task {task.name} must return rslr.Labelled(images, labels).")
+        return found
     if task.dataset in PHOTO_SETS:
         return read_class_folders(domain_folder(task.dataset, domain, progress))
     folder = data_root() / task.dataset / domain  # an absolute domain stands alone

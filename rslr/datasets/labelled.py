@@ -10,12 +10,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from ..errors import InputError
 from ..images.decoding import ImageSet, from_files
 from ..images.folders import class_folders
 
 # %% ../../nbs/library/datasets/labelled.ipynb #c05
+def _missing_idx(values: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(pd.isna(values) | (values.astype(str) == ""))
+
+
 @dataclass(frozen=True)
 class Labelled:
     """Images and their labels. `given` holds the labels that annotators gave, if those may be wrong."""
@@ -25,10 +30,16 @@ class Labelled:
     given: np.ndarray | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.images, ImageSet):
+            raise InputError("The images of Labelled come from from_files or from_array, in rslr.images.decoding.")
         for name in ("labels",) if self.given is None else ("labels", "given"):
             values = np.asarray(getattr(self, name))
             if values.shape != (len(self.images),):
                 raise InputError(f"There are {len(self.images)} images, but {name} has the shape {values.shape}.")
+            if len(missing := _missing_idx(values)):
+                raise InputError(
+                    f"{len(missing)} image(s) have no value in {name}, such as {self.images.names[missing[0]]}."
+                )
             object.__setattr__(self, name, values)
 
     def take(self, idx: np.ndarray) -> "Labelled":

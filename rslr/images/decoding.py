@@ -104,11 +104,12 @@ def _file_key(path: Path) -> str:
         return digest(str(path))  # decoding reports it, together with the other bad files
 
 
-def from_files(root: Path, names: Sequence[str]) -> ImageSet:
+def from_files(root: Path | str, names: Sequence[str]) -> ImageSet:
     """The image files `names`, which are relative to `root`."""
+    names = list(names)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        keys = list(pool.map(_file_key, (root / name for name in names)))
-    return ImageSet(list(names), keys, lambda i: Image.open(root / names[i]))
+        keys = list(pool.map(_file_key, (Path(root, name) for name in names)))
+    return ImageSet(names, keys, lambda i: Image.open(Path(root, names[i])))
 
 
 def from_array(prefix: str, images: np.ndarray) -> ImageSet:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from ..config import METHODS, find_method, find_task
+from ..config import METHODS, find_method, find_task, name_of
 from ..errors import InputError, check_choice
 from .jobs import Job, Measurement, Record, Run
 from ..pretrained.families import DIGIT_NETWORKS
@@ -30,9 +30,13 @@ def settings_of(method: str) -> set[str]:
     return {spec.name for group in groups for spec in fields(group)} | {"backbone", "noise_type"} | preset
 
 
-def _possible_mode(settings: Values, wanted: str) -> str:
+def _is_from_scratch(settings: Values) -> bool:
     backbone = settings.get("backbone")
-    if backbone in DIGIT_NETWORKS or (backbone is None and find_task(settings["task"]).digits):
+    return backbone in DIGIT_NETWORKS or (backbone is None and find_task(settings["task"]).digits)
+
+
+def _possible_mode(settings: Values, wanted: str) -> str:
+    if _is_from_scratch(settings):
         return "finetune"
     return "frozen" if find_method(settings["method"]).frozen_only else wanted
 
@@ -116,7 +120,8 @@ def listed(values: str | Iterable[Any] | None) -> list[str]:
     """The items of a list, or of text such as `A2W,D2A`."""
     if values is None:
         return []
-    words = values.replace(",", " ").split() if isinstance(values, str) else map(str, values)
+    values = name_of(values)
+    words = values.replace(",", " ").split() if isinstance(values, str) else (str(name_of(value)) for value in values)
     return list(dict.fromkeys(words))
 
 
@@ -160,6 +165,8 @@ def _cut(grid: Grid, methods: Sequence[str], tasks: Sequence[str], overrides: Va
     title = grid.title if len(kept) == len(grid.tasks) else f"{grid.title} (only {_names(kept)})"
     if "noise_type" in overrides:
         title = title.replace("Symmetric noise", "Noise").replace("symmetric noise", "noise")
+    if any(_is_from_scratch({**grid.base, **overrides, "task": task}) for task in kept):
+        rows = {row: values for row, values in rows.items() if methods or not find_method(grid.method(row)).frozen_only}
     cut = replace(grid, title=title, rows=rows, tasks=kept, overrides={**grid.overrides, **overrides})
     columns = {column: values for column, values in grid.columns.items() if cut.tasks_of(column)}
     return replace(cut, columns=columns, error_ratio=grid.error_ratio and rows == grid.rows)
@@ -169,9 +176,8 @@ def _check_overrides(study: Study, overrides: Values) -> None:
     labelled = {name for grid in study.grids for one in (*grid.rows.values(), *grid.columns.values()) for name in one}
     labelled |= {name for grid in study.grids for name in grid.base if name in ("backbone", "noise_type")}
     if clash := sorted(labelled & overrides.keys()):
-        raise InputError(
-            f"{study.name} sets {clash[0]} itself, so it cannot be overridden. Define a study of your own."
-        )
+        advice = "Choose its rows with --methods." if clash[0] == "method" else "Define a study of your own."
+        raise InputError(f"{study.name} sets {clash[0]} itself, so it cannot be overridden. {advice}")
 
 
 def narrow(
@@ -184,6 +190,7 @@ def narrow(
 ) -> list[Study]:
     """`studies`, cut down and changed. Refuses a name that applies to none of them."""
     method_names, task_names, seed_list, overrides = listed(methods), listed(tasks), parse_seeds(seeds), overrides or {}
+    overrides = {name: name_of(value) for name, value in overrides.items()}
     grids = [grid for study in studies for grid in study.grids]
     for method in method_names:
         find_method(method)

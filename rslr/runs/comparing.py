@@ -33,7 +33,7 @@ class TwoRuns:
 
     def _agreement(self) -> str:
         if self.disagreements is None:
-            return "The two runs have no predictions of the same images."
+            return "Their predictions are not compared. That takes two run folders of one task; a sweep saves none."
         return f"They disagree on {len(self.disagreements):,} of {self.n_shared:,} images."
 
     def __repr__(self) -> str:

@@ -28,6 +28,7 @@ from ..studies import OFFICE31_TASKS
 # %% ../../../nbs/library/paper/report/figures.ipynb #c04
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999")  # Okabe and Ito
 _BLUE, _ORANGE, _GREEN, _PINK, _SKY, _RED, _BLACK, _GREY = _PALETTE
+_OTHERS = ("#882255", "#44aa99", "#999933", "#661100")  # for rows of your own, from Paul Tol's palettes
 _METHODS = {
     "source_only": ("Source only", _GREY, "x"),
     "logistic": ("Logistic regression", _GREY, "x"),
@@ -43,11 +44,16 @@ _METHODS = {
     "skada": ("skada", "#ddcc77", "^"),
     "rslr_plus": ("RSLR+ (our extension)", _RED, "D"),
 }
-_MODES = {"frozen": "frozen backbone", "finetune": "fine-tuned backbone"}
+
+
+def _training(reader: Reader, mode: str) -> str:
+    grid = reader.study.grids[0]
+    label = next(modes[mode] for row in grid.rows if mode in (modes := reader.modes(grid, row)))
+    return label if label == "from scratch" else f"{label} backbone"
 
 
 def _style(grid: Grid, row: str) -> tuple[str, str, str]:
-    label, colour, marker = _METHODS.get(row, (row, _BLACK, "*"))
+    label, colour, marker = _METHODS.get(row) or (row, _OTHERS[list(grid.rows).index(row) % len(_OTHERS)], "*")
     return label + " (told the noise rate)" * find_method(grid.method(row)).told_noise_rate, colour, marker
 
 
@@ -174,8 +180,9 @@ def _embeddings(reader: Reader, mode: str) -> Figure:
             _note(ax, status)
         ax.set_title(title, fontsize=9)
     title = (
-        f"Target features on {find_task(grid.tasks[0]).name}, coloured and numbered by true class ({_MODES[mode]}). "
-        f"The points are of seed {reader.study.seeds[0]}, and the scores of {_seed_count(reader, mode)}"
+        f"Target features on {find_task(grid.tasks[0]).name}, coloured and numbered by true class "
+        f"({_training(reader, mode)}). The points are of seed {reader.study.seeds[0]}, "
+        f"and the scores of {_seed_count(reader, mode)}"
     )
     return _finish(figure, title, official=_official(reader, mode))
 
@@ -203,7 +210,7 @@ def _pseudo_labels(reader: Reader, mode: str) -> Figure:
         bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
         for ax in (top, bottom):
             ax.grid(alpha=0.3)
-    setup = f"{_MODES[mode]}; mean and range of {_seed_count(reader, mode)}"
+    setup = f"{_training(reader, mode)}; mean and range of {_seed_count(reader, mode)}"
     title = f"Selected target pseudo-labels at noise 0.4 ({setup})"
     return _finish(figure, title, official=_official(reader, mode))
 
@@ -243,7 +250,7 @@ def _by_noise_rate(reader: Reader, mode: str) -> Figure:
     ax.text(0.02, 0.03, "\n".join(collapsed), transform=ax.transAxes, fontsize=9)
     ax.set(xlabel="share of wrong source labels (symmetric)", ylabel="target accuracy (%)", xticks=rates, ylim=(0, 100))
     ax.grid(alpha=0.3)
-    title = f"Mean of {_task_names(grid)} ({_MODES[mode]}, {_seed_count(reader, mode)})"
+    title = f"Mean of {_task_names(grid)} ({_training(reader, mode)}, {_seed_count(reader, mode)})"
     return _finish(figure, title, official=_official(reader, mode))
 
 
@@ -267,7 +274,7 @@ def _bars(reader: Reader, mode: str, *, xlabel: str, title: str) -> Figure:
         ax.set_title(grid.base.get("backbone", "").partition(".")[0], fontsize=9)
         ax.grid(axis="y", alpha=0.3)
     axes[0, 0].set_ylabel("target accuracy (%)")
-    title = f"{title}, mean of {_task_names(grids[0])} ({_MODES[mode]}, {_seed_count(reader, mode)})"
+    title = f"{title}, mean of {_task_names(grids[0])} ({_training(reader, mode)}, {_seed_count(reader, mode)})"
     return _finish(figure, title, official=_official(reader, mode), legend_columns=2 + len(grids))
 
 # %% ../../../nbs/library/paper/report/figures.ipynb #c10

@@ -17,6 +17,8 @@ from .tables import TOLD, Line, Table, header_of, setup_of
 # %% ../../../nbs/library/paper/report/latex.ipynb #c05
 _SIGNS = {"±": r"$\pm$", TOLD: r"$\dagger$", "τ": r"$\tau$", "γ": r"$\gamma$", "γ0": r"$\gamma_0$", "÷": "/", "–": "--"}
 _SIGNS |= {"\\": r"\textbackslash{}", "~": r"\~{}", "^": r"\^{}", "`": ""} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+_SIGNS |= {"≥": r"$\geq$", "≤": r"$\leq$", "≈": r"$\approx$", "−": "$-$", "→": r"$\to$", "α": r"$\alpha$"}
+_SIGNS |= {"β": r"$\beta$", "λ": r"$\lambda$", "σ": r"$\sigma$", "μ": r"$\mu$", "ε": r"$\epsilon$"}
 _SIGNS |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}"}
 
 

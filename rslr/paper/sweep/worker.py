@@ -7,6 +7,7 @@ __all__ = ['embedding_of', 'Worker']
 
 # %% ../../../nbs/library/paper/sweep/worker.ipynb #c02
 import time
+import traceback
 from pkgutil import resolve_name
 
 import numpy as np
@@ -75,7 +76,10 @@ class Worker:
         except (InputError, TrainingError) as error:
             return Outcome(job.name, "failed", str(error))
         except Exception as error:  # a bug in one method must not end a night's sweep
-            return Outcome(job.name, "failed", f"{type(error).__name__}: {error}")
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return Outcome(
+                job.name, "failed", f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+            )
 
     def _prepare(self, run: Run, progress: Progress) -> Prepared:
         try:
