@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rslr.algorithm.fit import fit_rslr
+from rslr import RSLR
 from rslr.pretrained.backbones import Pretrained
 from rslr.problem import PixelDomain, Problem
 from rslr.settings import RSLRSettings
@@ -47,7 +47,7 @@ def count_step(gpu: Any, architecture: str) -> tuple[dict[str, float], dict[str,
     labels = torch.as_tensor(rng.integers(CLASSES, size=IMAGES), device=device)
     problem = Problem(domain, labels, domain, CLASSES, lambda: network, network.model.num_features, frozen=False)
     with suppress(InterruptedError):
-        fit_rslr(problem, RSLRSettings(warmup_epochs=0, lr_extractor=0, lr_head=0), OnePhase())
+        RSLR.load()(problem, RSLRSettings(warmup_epochs=0, lr_extractor=0, lr_head=0), OnePhase())
     step, its_augmentation = (
         {name: n / steps_taken[0] for name, n in counts.items()} for counts in (whole, augmentation)
     )
