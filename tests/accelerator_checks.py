@@ -97,6 +97,7 @@ def test_the_host_never_waits_between_steps(config, method, gpu, monkeypatch):
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_it_learns_in_the_precision_of_the_device(config, gpu, optimizer):
     settings = {"noise": 0, "steps_per_epoch": 15, "optimizer": optimizer, "lr_extractor": 0.001, "lr_head": 0.01}
+    settings["freeze_statistics"] = False  # the tiny backbone is random, and has no statistics worth keeping
     assert run(config("source_only", mode="finetune", **settings), progress=False).accuracy >= 90
     if gpu:
         expected = {"H100": torch.bfloat16, "T4": torch.float16, "MPS": torch.float32}[ACCELERATOR]
