@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from rslr import Config
-from rslr.config import find_method
 from rslr.datasets.photos import domain_folder
 from rslr.networks import digit_network, three_layer_head
 from rslr.problem import Problem
@@ -51,7 +50,7 @@ def train(config: Config) -> tuple[Prepared, Problem, WatchedTrainer]:
     prepared, trainer = prepare(config), WatchedTrainer()
     problem = build_problem(prepared.benchmark.inputs, prepared.config, prepared.backbone)
     with patch("rslr.algorithm.fit.batches", trainer.batches):
-        find_method(config.method).load()(problem, prepared.config.settings, trainer)
+        config.chosen_method.load()(problem, prepared.config.settings, trainer)
     return prepared, problem, trainer
 
 

@@ -100,6 +100,29 @@ def test_a_variant_keeps_all_of_its_parent_and_has_its_own_identity(office_home,
     assert replace(RSLR, revision=99).variant("same").revision != RSLR.variant("same").revision
 
 
+@pytest.mark.parametrize(
+    ("setting", "chosen", "first", "second"),
+    [
+        ("method", "chosen_method", RSLR.variant("twin"), RSLR.variant("twin", revision=2)),
+        ("task", "chosen_task", Task("twin", "x", "a", "b"), Task("twin", "x", "b", "a")),
+        ("noise_type", "chosen_noise", Noise("twin", print), Noise("twin", repr)),
+    ],
+)
+def test_a_config_keeps_its_object_when_another_takes_the_name(setting, chosen, first, second):
+    early, late = Config(**{setting: first}), Config(**{setting: second})
+    assert getattr(replace(early, seed=1), chosen) is first and getattr(late, chosen) is second
+    assert getattr(replace(early, **{setting: second}), chosen) is second
+    assert early != late and repr(early) == f"Config({setting}='twin')"
+
+
+def test_a_subclass_of_method_can_be_registered():
+    class Mine(rslr.Method):
+        pass
+
+    method = rslr.register(Mine("subclassed", print))
+    assert Config(method="subclassed").chosen_method is method
+
+
 def test_a_method_cannot_silently_go_without_strong_views(office_home, tiny_backbone):
     rslr.register(replace(RSLR, name="weakened", strong_views=False))
     with pytest.raises(TrainingError, match="strong_views=True"):

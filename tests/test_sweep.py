@@ -13,7 +13,6 @@ import torch
 from miniatures import write_office_home
 
 from rslr.base.progress import Progress
-from rslr.config import find_method
 from rslr.errors import InputError, TrainingError
 from rslr.paper.grids import Grid, Study, narrow, per_method, per_task
 from rslr.paper.jobs import Records, Run
@@ -279,7 +278,7 @@ def test_names_differ_exactly_where_configurations_do():
     jobs = [job for study in find_studies(["all"]) for job in study.jobs("frozen") if isinstance(job, Run)]
     pairs = {(job.name.lower(), json.dumps(job.described)) for job in jobs if job.seed == 0}
     assert len(pairs) == len({name for name, _ in pairs}) == len({described for _, described in pairs})
-    assert all(job.settings["mode"] == "frozen" for job in jobs if find_method(job.config.method).frozen_only)
+    assert all(job.settings["mode"] == "frozen" for job in jobs if job.config.chosen_method.frozen_only)
 
 
 @pytest.mark.parametrize(

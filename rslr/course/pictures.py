@@ -11,8 +11,10 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
+from ..base.colours import BLUE, GREY, RED
+
 # %% ../../nbs/library/course/pictures.ipynb #c03
-RIGHT, WRONG, NEUTRAL = "#0072b2", "#d55e00", "#999999"
+RIGHT, WRONG, NEUTRAL = BLUE, RED, GREY
 
 
 def charts(count: int = 1, *, height: float = 2.8, **options: Any) -> Any:

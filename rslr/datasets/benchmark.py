@@ -18,7 +18,7 @@ from ..base.progress import SILENT, Progress
 from ..base.randomness import generator
 from ..base.registry import loaded
 from ..base.storage import data_root, digest
-from ..config import NOISES, Config, find_task
+from ..config import Config
 from .inputs import Inputs
 from .labelled import Labelled, read_class_folders
 from .lists import read_list
@@ -110,9 +110,9 @@ def _listed(split: Labelled, file: str, domain: str, classes: list[str]) -> tupl
 
 
 def _corrupted(source: Labelled, n_classes: int, config: Config) -> Labelled:
-    rng = generator(config.data.noise_seed, "noise", Path(find_task(config.task).source).name)
+    rng = generator(config.data.noise_seed, "noise", Path(config.chosen_task.source).name)
     own_copy = source.with_labels(source.labels.copy())  # the model may write to it
-    noisy = loaded(NOISES.find(config.noise_type).corrupt)(own_copy, n_classes, config.noise, rng)
+    noisy = loaded(config.chosen_noise.corrupt)(own_copy, n_classes, config.noise, rng)
     is_whole = isinstance(noisy, Labelled) and len(noisy.images) == len(source.images)
     if not is_whole or not np.isin(noisy.labels, range(n_classes)).all():
         raise InputError(
@@ -126,7 +126,7 @@ def load_benchmark(config: Config, progress: Progress = SILENT) -> Benchmark:
     """The images, noisy labels and truth of `config.task`."""
     if config.task == OWN:
         raise InputError("The task 'own' stands for your own folders. Use `rslr adapt SOURCE TARGET` for those.")
-    task, data = find_task(config.task), config.data
+    task, data = config.chosen_task, config.data
     splits, classes, official = (_read_digits if task.digits and not task.read else _read_photos)(task, progress)
     source, target, *held_out = (split.take(split.images.content_order()) for split in splits)
     damaged_mask = np.zeros(len(source.images), bool)

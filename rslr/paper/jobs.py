@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from ..base.records import read_record, write_record
 from ..base.storage import digest, file_safe
-from ..config import Config, find_method, find_task, recorded_setup
+from ..config import Config, find_task, recorded_setup
 from ..errors import InputError
 
 # %% ../../nbs/library/paper/jobs.ipynb #c05
@@ -50,7 +50,7 @@ class Run:
     @property
     def described(self) -> Record:
         """The part of the run's identity that is known without data or weights."""
-        return {"config": self.config.as_dict(), "revision": find_method(self.config.method).revision}
+        return {"config": self.config.as_dict(), "revision": self.config.chosen_method.revision}
 
     @cached_property
     def name(self) -> str:
@@ -60,7 +60,7 @@ class Run:
             # The seed is the default of noise_seed and of nothing else, so seeds mostly share the answer.
             settings = {**self.settings, "seed": seed if "noise_seed" in self.settings else 0}
             changes = _departures(**{name: str(value) for name, value in settings.items()})
-        setup = recorded_setup(task, noise, noise_type)
+        setup = recorded_setup(task, find_task(task), noise, noise_type)
         parts = [setup["task"], method, f"{setup['noise_type']}{setup['noise']:g}"]
         stem = f"{'-'.join(map(file_safe, parts))}-{mode}{file_safe(changes)}-seed{seed}"
         return f"{file_safe(find_task(task).dataset)}/{stem}"

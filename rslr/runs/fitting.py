@@ -21,7 +21,7 @@ from ..base.devices import device_name, keep_freed_memory
 from ..base.progress import SILENT, Progress
 from ..base.records import RECORD_FORMAT, versions
 from ..base.storage import cache_root, digest, file_safe
-from ..config import Config, find_method, find_task
+from ..config import Config
 from ..datasets.inputs import Inputs
 from ..errors import TrainingError
 from ..images.decoding import ImageSet
@@ -39,7 +39,7 @@ def describe_run(config: Config, data_fingerprint: str, backbone: Backbone | Non
         "config": config.as_dict(),
         "data": data_fingerprint,
         "weights": backbone.fingerprint if backbone else None,
-        "revision": find_method(config.method).revision,
+        "revision": config.chosen_method.revision,
     }
     return {
         "format": RECORD_FORMAT,
@@ -52,7 +52,7 @@ def describe_run(config: Config, data_fingerprint: str, backbone: Backbone | Non
 
 # %% ../../nbs/library/runs/fitting.ipynb #c07
 def run_name(config: Config, identity: str) -> str:
-    return file_safe(f"{find_task(config.task).name}-{find_method(config.method).name}-{identity[:8]}")
+    return file_safe(f"{config.chosen_task.name}-{config.chosen_method.name}-{identity[:8]}")
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def fitting(
             trainer = Trainer(
                 config.seed, monitor=domain, checkpoints=checkpoints, progress=progress, after_epoch=curves.update
             )
-            predictor = find_method(config.method).load()(problem, config.settings, trainer)
+            predictor = config.chosen_method.load()(problem, config.settings, trainer)
             end_fine_tuning(predictor)
             features, probs = classify(predictor, domain)
         except torch.OutOfMemoryError as error:
@@ -99,7 +99,7 @@ def fitting(
             ) from error
         if not probs.isfinite().all():
             raise TrainingError("The predictions are not finite. No result was written. Lower the learning rates.")
-        side = stored_side(size, digits=find_task(config.task).digits)
+        side = stored_side(size, digits=config.chosen_task.digits)
         model = Model(predictor, inputs.classes, size, side, backbone if problem.frozen else None)
         yield Fitted(model, problem, trainer.journal, features.cpu().numpy(), probs.cpu().numpy(), curves)
         shutil.rmtree(checkpoints, ignore_errors=True)

@@ -45,7 +45,7 @@ def notebook_parameters(names: Iterable[str]) -> dict[str, Any]:
 
 def notebook_config() -> Config:
     """The run that the notebook's parameters describe."""
-    return Config(**notebook_parameters(spec.name for spec in fields(Config)))
+    return Config(**notebook_parameters(spec.name for spec in fields(Config) if spec.metadata))
 
 
 def terminal_progress() -> Progress:

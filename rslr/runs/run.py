@@ -20,7 +20,7 @@ from ..base.progress import SILENT, Progress, as_progress
 from ..base.records import write_record
 from ..base.storage import RECORD, check_writable, publishing
 from ..base.summaries import html_summary
-from ..config import Config, find_task
+from ..config import Config
 from ..datasets.benchmark import Benchmark, load_benchmark
 from ..pretrained.backbones import Backbone
 from .evaluation import score
@@ -30,7 +30,7 @@ from .setup import backbone_of, resolve
 # %% ../../nbs/library/runs/run.ipynb #c05
 def headline(config: Config) -> str:
     """One line on what the resolved `config` runs, mode included."""
-    task, listed, backbone = find_task(config.task), config.data.source_list, Path(config.backbone_name).name
+    task, listed, backbone = config.chosen_task, config.data.source_list, Path(config.backbone_name).name
     labels = "the annotators' labels" if task.given_labels else f"{config.noise_type} noise {config.noise:g}"
     labels = f"labels from {Path(listed).name}" if listed else labels
     return f"{task.name}, {config.method}, {config.mode} {backbone} on {config.device}, {labels}, seed {config.seed}"

@@ -15,7 +15,7 @@ from torch import nn
 
 from ..base.devices import resolve_device
 from ..base.progress import SILENT, Progress
-from ..config import NOISES, Config, find_method, find_task
+from ..config import Config
 from ..datasets.inputs import Inputs
 from ..images.decoding import ImageSet, cached_pixels
 from ..networks import BOTTLENECK_WIDTH, DIGIT_FEATURES, bottleneck, digit_network
@@ -48,7 +48,7 @@ def build_domain(
     images: ImageSet, config: Config, backbone: Backbone | None, *, strong: bool, progress: Progress = SILENT
 ) -> Domain:
     """`images` in the form that the mode of the resolved `config` trains on."""
-    data, device, digits = config.data, torch.device(config.device), find_task(config.task).digits
+    data, device, digits = config.data, torch.device(config.device), config.chosen_task.digits
     pixels = cached_pixels(images, stored_side(data.image_size, digits=digits), progress)
     if config.mode == "finetune" or backbone is None:
         return PixelDomain(pixels, device, size=data.image_size, mirror=not digits)
@@ -59,7 +59,7 @@ def build_domain(
 
 def build_problem(inputs: Inputs, config: Config, backbone: Backbone | None, progress: Progress = SILENT) -> Problem:
     """The `Problem` that the resolved `config` makes of `inputs`."""
-    method, digits, device = find_method(config.method), find_task(config.task).digits, torch.device(config.device)
+    method, digits, device = config.chosen_method, config.chosen_task.digits, torch.device(config.device)
     for images in (inputs.source, inputs.target):  # bad files show before any slow extraction
         cached_pixels(images, stored_side(config.data.image_size, digits=digits), progress)
     source, target = (
@@ -74,7 +74,7 @@ def build_problem(inputs: Inputs, config: Config, backbone: Backbone | None, pro
     else:
         build = partial(backbone.for_fine_tuning, freeze_statistics=config.data.freeze_statistics)
         feature_dim = backbone.feature_dim
-    damage_rate = config.noise * NOISES.find(config.noise_type).damage_share
+    damage_rate = config.noise * config.chosen_noise.damage_share
     noise_rate, damage_rate = inputs.listed_rates or (config.noise - damage_rate, damage_rate)
     return Problem(
         source,

@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
+from ...base.colours import BLACK, BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY
 from ...config import find_method, find_task
 from ..grids import MODES, Grid
 from ..jobs import Record
@@ -26,23 +27,21 @@ from .entries import Entry, Reader
 from ..studies import OFFICE31_TASKS
 
 # %% ../../../nbs/library/paper/report/figures.ipynb #c04
-_PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999")  # Okabe and Ito
-_BLUE, _ORANGE, _GREEN, _PINK, _SKY, _RED, _BLACK, _GREY = _PALETTE
 _OTHERS = ("#882255", "#44aa99", "#999933", "#661100")  # for rows of your own, from Paul Tol's palettes
 _METHODS = {
-    "source_only": ("Source only", _GREY, "x"),
-    "logistic": ("Logistic regression", _GREY, "x"),
-    "dann": ("DANN", _PINK, "v"),
-    "tcl": ("TCL", _GREEN, "^"),
-    "rda": ("RDA", _ORANGE, "s"),
-    "rslr": ("RSLR", _BLUE, "o"),
-    "rslr, no rebalancing (overall)": ("RSLR, no rebalancing (overall)", _SKY, "P"),
-    "rslr, no rebalancing (per class)": ("RSLR, no rebalancing (per class)", _GREEN, "X"),
-    "rslr, agreement": ("Agreement (RSLR)", _BLUE, "o"),
-    "rslr, confidence": ("Confidence threshold", _BLACK, "d"),
+    "source_only": ("Source only", GREY, "x"),
+    "logistic": ("Logistic regression", GREY, "x"),
+    "dann": ("DANN", PINK, "v"),
+    "tcl": ("TCL", GREEN, "^"),
+    "rda": ("RDA", ORANGE, "s"),
+    "rslr": ("RSLR", BLUE, "o"),
+    "rslr, no rebalancing (overall)": ("RSLR, no rebalancing (overall)", SKY, "P"),
+    "rslr, no rebalancing (per class)": ("RSLR, no rebalancing (per class)", GREEN, "X"),
+    "rslr, agreement": ("Agreement (RSLR)", BLUE, "o"),
+    "rslr, confidence": ("Confidence threshold", BLACK, "d"),
     "cleanlab": ("cleanlab", "#332288", "v"),
     "skada": ("skada", "#ddcc77", "^"),
-    "rslr_plus": ("RSLR+ (our extension)", _RED, "D"),
+    "rslr_plus": ("RSLR+ (our extension)", RED, "D"),
 }
 
 
@@ -111,17 +110,17 @@ def _toy(reader: Reader, mode: str) -> Figure:
         )
         for label, marker in enumerate("o^"):
             groups = {
-                "target, unlabelled": (target[np.equal(record["target_labels"], label)], _SKY),
-                "source, right label": (source[(given == label) & ~wrong_mask], _ORANGE),
-                "source, wrong label": (source[(given == label) & wrong_mask], _BLACK),
+                "target, unlabelled": (target[np.equal(record["target_labels"], label)], SKY),
+                "source, right label": (source[(given == label) & ~wrong_mask], ORANGE),
+                "source, wrong label": (source[(given == label) & wrong_mask], BLACK),
             }
             for name, (points, colour) in groups.items():
                 ax.scatter(*points.T, s=11, c=colour, marker=marker, linewidths=0, label=name)
         decision = np.frombuffer(bytes.fromhex(record["decision"]), np.uint8)
         axis = np.linspace(-record["extent"], record["extent"], round(len(decision) ** 0.5))
-        ax.contour(axis, axis, decision.reshape(len(axis), -1), [127.5], colors=_RED, linewidths=1.8)
-        ax.plot([], [], color=_RED, label="learnt boundary")
-        ax.axvline(record["best_boundary"], color=_GREY, linestyle="--", linewidth=1.2, label="best for the target")
+        ax.contour(axis, axis, decision.reshape(len(axis), -1), [127.5], colors=RED, linewidths=1.8)
+        ax.plot([], [], color=RED, label="learnt boundary")
+        ax.axvline(record["best_boundary"], color=GREY, linestyle="--", linewidth=1.2, label="best for the target")
         accuracies = record["accuracies"]
         scores = f"{accuracies[0]:.1f}% here; {Entry(dict(enumerate(accuracies))).text()} over {len(accuracies)} seeds"
         ax.set_title(f"{title}\n{scores}", fontsize=10)
@@ -134,7 +133,7 @@ def _class_counts(reader: Reader, mode: str) -> Figure:
     classes, counts = record["classes"], record["counts"]
     figure, axes = _canvas(len(counts), 1, (max(7, 0.16 * len(classes)), 1.6 + 1.3 * len(counts)), sharex=True)
     for ax, (domain, sizes) in zip(axes[:, 0], counts.items(), strict=True):
-        ax.bar(range(len(classes)), sizes, color=_BLUE)
+        ax.bar(range(len(classes)), sizes, color=BLUE)
         ratio = max(sizes) / min(size for size in sizes if size)
         ax.set_title(
             f"{domain}: {sum(sizes):,} images, largest class {ratio:.1f} times the smallest", fontsize=10, loc="left"

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Literal
 
-from ...config import find_task
 from ..grids import Study
 from ..jobs import Job, Record, Records, Run, Status, status_of
 from ..studies import figure6, figure7
@@ -110,7 +109,7 @@ def needs(job: Job) -> str:
     """Runs with the same value need the same data set and weights."""
     if not isinstance(job, Run):
         return job.name
-    task, data = find_task(job.config.task), job.config.data
+    task, data = job.config.chosen_task, job.config.data
     dataset = sorted((task.source, task.target)) if task.digits else task.dataset
     lists = (data.source_list or data.target_list) and job.config.task
     return repr((dataset, job.config.backbone_name, data.weights, lists))

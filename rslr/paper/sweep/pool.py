@@ -20,9 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from ...base.progress import SILENT, Progress
-from ...base.registry import Registry
 from ...base.storage import check_writable
-from ...config import METHODS, NOISES, TASKS
+from ...config import REGISTRIES
 from ...errors import InputError, TrainingError, check_choice
 from ..grids import MODES, Study
 from ..jobs import Job, Records, Run
@@ -164,8 +163,7 @@ def _follow(outcomes: Iterator[Outcome], steps: Sequence[Step], progress: Progre
 
 
 def _check_importable(jobs: Sequence[Job]) -> None:
-    registries: dict[str, Registry] = {"method": METHODS, "task": TASKS, "noise_type": NOISES}
-    for setting, registry in registries.items():
+    for setting, registry in REGISTRIES.items():
         for name in {job.settings[setting] for job in jobs if isinstance(job, Run)} & registry.registered.keys():
             raise InputError(
                 f"{name} is registered in this process only. Name it as module:attribute, or use 1 worker."
