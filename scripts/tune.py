@@ -11,7 +11,7 @@ from typing import Any
 
 from rslr.errors import InputError, check_choice
 from rslr.paper.jobs import Records, Run
-from rslr.paper.studies import DIGIT_METHODS, OFFICE_METHODS, STAND_IN_SETTINGS
+from rslr.paper.studies import DIGIT_METHODS, OFFICE_METHODS, REDUCED_SETTINGS, STAND_IN_SETTINGS
 from rslr.paper.sweep.worker import Worker
 
 Values = dict[str, Any]
@@ -82,6 +82,11 @@ NETWORKS = {
             each("epochs", 10, 5, 16),
             each("momentum", 0.9, 0.5),
         ],
+    ),
+    "resnet18": Network(
+        ("source_only", "rda", "rslr"),
+        [{"task": "D2W", "mode": "finetune", "noise": 0.4, "noise_type": "symmetric", **REDUCED_SETTINGS}],
+        [rates((0.0002, 0.03), (0.001, 0.01), (0.00005, 0.03), (0.0002, 0.1)), each("epochs", 10, 5, 16)],
     ),
 }
 

@@ -175,6 +175,14 @@ def test_figures_are_drawn_with_gaps_and_collapses(build):
     assert Section(build(), RECORDS).images() == images
 
 
+def test_a_stray_run_of_another_mode_gets_no_empty_row_or_figure():
+    study = noise_rate()
+    fill(study, lambda settings: 80)
+    fill(cut(study, tasks="D2W", methods="rslr"), lambda settings: 90, mode="finetune")
+    assert [texts[0] for texts in row(study, "rslr")] == ["frozen"]
+    assert list(Section(study, RECORDS).figures) == ["noise_rate-frozen"]
+
+
 def test_the_command_needs_no_torch_and_check_sees_a_changed_record(ablation):
     def tables(*words):
         script = "import sys; sys.modules['torch'] = None; from rslr.cli.main import main; main()"

@@ -48,6 +48,13 @@ RSLR = Method(
         "photos+finetune": {"epochs": 8},
         "digits": {"batch_size": 128, "gamma_start": 0.1, "epochs": 16},
         "digit_cnn": _DIGIT_RATES,
+        "mini_cnn": {
+            "lr_extractor": 0.15,
+            "lr_head": 0.15,
+            "warmup_epochs": 3,
+            "gamma_start": 0.2,
+            "domain_statistics": True,
+        },
         "demo": {
             "batch_size": 64,
             "gamma_start": 0.4,

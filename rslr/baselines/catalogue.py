@@ -80,9 +80,10 @@ def _baseline(
     *,
     frozen: dict[str, Any],
     scratch: dict[str, Any] | None = None,
+    mini_cnn: dict[str, Any] | None = None,
     told_noise_rate: bool = False,
 ) -> Method:
-    name, defaults = title.lower(), {**BUDGET, "frozen": frozen, "scratch": scratch or {}}
+    name, defaults = title.lower(), {**BUDGET, "frozen": frozen, "scratch": scratch or {}, "mini_cnn": mini_cnn or {}}
     fit = f"rslr.baselines.{name}:fit_{name}"
     return Method(
         name,
@@ -106,7 +107,11 @@ _TCL_SCRATCH = _training(16, 0.05, 0.05, transfer_weight=0.3, entropy_weight=0.0
 
 BASELINES = (
     _baseline(
-        "DAN", TransferSettings, frozen=_training(5, 0.03, 0.03, transfer_weight=3.0), scratch=_training(16, 0.05, 0.05)
+        "DAN",
+        TransferSettings,
+        frozen=_training(5, 0.03, 0.03, transfer_weight=3.0),
+        scratch=_training(16, 0.05, 0.05),
+        mini_cnn={"domain_statistics": True, "weight_decay": 4e-3},
     ),
     _baseline("RTN", RTNSettings, frozen=_training(10, 0.01, 0.01, transfer_weight=3.0)),
     _baseline(
@@ -114,18 +119,32 @@ BASELINES = (
         TransferSettings,
         frozen=_training(5, 0.03, 0.03, domain_statistics=True, transfer_weight=0.3, weight_decay=4e-3),
         scratch=_training(16, 0.05, 0.05, transfer_weight=0.3),
+        mini_cnn=_training(16, 0.15, 0.15, domain_statistics=True, transfer_weight=1.0),
     ),
     _baseline("ADDA", ADDASettings, frozen=_training(20, 0.01, 0.1)),
     _baseline("MDD", MDDSettings, frozen=_training(10, 0.03, 0.03)),
     _baseline("MentorNet", MentorNetSettings, frozen=_training(5, 0.01, 0.1), told_noise_rate=True),
-    _baseline("ATDA", ATDASettings, frozen=_TRI_FROZEN, scratch=_TRI_SCRATCH),
+    _baseline(
+        "ATDA",
+        ATDASettings,
+        frozen=_TRI_FROZEN,
+        scratch=_TRI_SCRATCH,
+        mini_cnn=_training(10, 0.15, 0.15, confidence_threshold=0.5),
+    ),
     _baseline(
         "TCL",
         TCLSettings,
         frozen=_training(20, 0.003, 0.003, domain_statistics=True, burn_in=0.5),
         scratch=_TCL_SCRATCH,
+        mini_cnn=_training(16, 0.015, 0.015, domain_statistics=True),
     ),
-    _baseline("Butterfly", ButterflySettings, frozen=_TRI_FROZEN, scratch=_TRI_SCRATCH),
+    _baseline(
+        "Butterfly",
+        ButterflySettings,
+        frozen=_TRI_FROZEN,
+        scratch=_TRI_SCRATCH,
+        mini_cnn=_training(16, 0.015, 0.015, confidence_threshold=0.5),
+    ),
     _baseline(
         "GearNet", GearNetSettings, frozen=_training(20, 0.01, 0.01, domain_statistics=True), scratch=_TCL_SCRATCH
     ),
@@ -143,7 +162,7 @@ SOURCE_ONLY = Method(
     "rslr.baselines.source_only:fit_source_only",
     title="Source only",
     revision=2,
-    defaults={**BUDGET, "frozen": {"epochs": 5, "lr_head": 0.1}},
+    defaults={**BUDGET, "frozen": {"epochs": 5, "lr_head": 0.1}, "mini_cnn": _training(10, 0.05, 0.05, batch_size=32)},
     seen_fine_tuned=True,
 )
 

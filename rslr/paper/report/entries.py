@@ -41,6 +41,10 @@ class Entry:
                 return status
         return "incomplete" if self.statuses["done"] else "not run"
 
+    @property
+    def is_result(self) -> bool:
+        return bool(self.by_seed or self.statuses["collapsed"])
+
     def text(self, digits: int = 1) -> str:
         if self.mean is None:
             collapsed, finished = self.statuses["collapsed"], self.statuses["collapsed"] + self.statuses["done"]
@@ -88,7 +92,7 @@ class Reader:
 
     @cached_property
     def jobs_by_mode(self) -> dict[str, list[Job]]:
-        """Each job once, under the mode that it statuses in. A measurement has none, and is under the empty name."""
+        """Each job once, under the mode that it runs in. A measurement has none, and is under the empty name."""
         found: dict[str, dict[str, Job]] = {}
         for job in {_key(job): job for mode in MODES for job in self.study.jobs(mode)}.values():
             found.setdefault(job.settings["mode"] if isinstance(job, Run) else "", {})[job.name] = job
@@ -123,6 +127,13 @@ class Reader:
             if len(known := [value for value in values if value is not None]) == len(values):
                 by_seed[seed] = fmean(known)
         return Entry({} if collapsed else by_seed, statuses)
+
+    def can_draw(self, mode: str) -> bool:
+        """Whether the records in `mode` add up to at least one entry. The empty mode is that of measurements."""
+        if not mode:
+            return any(self.look(job)[1] for job in self.study.measurements)
+        rows = [(grid, row) for grid in self.study.grids for row in grid.rows if mode in self.modes(grid, row)]
+        return any(self.entry(grid, row, column, mode).is_result for grid, row in rows for column in grid.columns)
 
     def modes(self, grid: Grid, row: str) -> dict[str, str]:
         """The modes in which `row` can run, with their labels."""

@@ -290,13 +290,12 @@ _DRAWINGS: dict[str, Callable[[Reader, str], Figure]] = {
 
 
 def figure_files(reader: Reader) -> dict[str, str | None]:
-    """Every name that the study's figure can have, with the mode to draw it in, or None if no record is there."""
-    name, found = reader.study.name, {}
-    for mode, jobs in reader.jobs_by_mode.items() if name in _DRAWINGS else ():
-        found[f"{name}-{mode}" if mode else name] = (
-            (mode or MODES[0]) if any(reader.look(job)[1] for job in jobs) else None
-        )
-    return found
+    """Every name that the study's figure can have, with the mode to draw it in, or None if there is nothing to draw."""
+    name = reader.study.name
+    return {
+        f"{name}-{mode}" if mode else name: (mode or MODES[0]) if reader.can_draw(mode) else None
+        for mode in (reader.jobs_by_mode if name in _DRAWINGS else ())
+    }
 
 
 def draw(reader: Reader, mode: str) -> Figure:

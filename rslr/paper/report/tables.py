@@ -76,7 +76,8 @@ def lines_of(reader: Reader, grid: Grid) -> list[Line]:
             )
             for mode, label in modes.items()
         ]
-        begun = [line for line in each if line.begun]
+        with_results = [line for line in each if any(entry.is_result for entry in line.entries.values())]
+        begun = with_results or [line for line in each if line.begun]
         lines += begun or [replace(each[0], mode=each[0].mode if len(each) == 1 else "either")]
     lines.sort(key=lambda line: line.mode == "fine-tuned")
     if grid.error_ratio:
