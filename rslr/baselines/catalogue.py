@@ -162,7 +162,12 @@ SOURCE_ONLY = Method(
     "rslr.baselines.source_only:fit_source_only",
     title="Source only",
     revision=2,
-    defaults={**BUDGET, "frozen": {"epochs": 5, "lr_head": 0.1}, "mini_cnn": _training(10, 0.05, 0.05, batch_size=32)},
+    defaults={
+        **BUDGET,
+        "frozen": {"epochs": 5, "lr_head": 0.1},
+        "mini_cnn": _training(10, 0.05, 0.05, batch_size=32),
+        "resnet+finetune": _training(10, 0.001, 0.01, weight_decay=4e-3),
+    },
     seen_fine_tuned=True,
 )
 

@@ -68,7 +68,8 @@ def table3_stand_in() -> Study:
     grids = _digit_grids(STAND_IN_SETTINGS, F2M="Stand-in: font digits to MNIST", M2F="Stand-in: MNIST to font digits")
     note = (
         "Digits that this package draws from fonts stand in for the paper's synthetic digits, so these are not the "
-        f"paper's tasks. P is pair noise and S symmetric noise. Settings: {_spelt(STAND_IN_SETTINGS)}."
+        f"paper's tasks. P is pair noise and S symmetric noise. Settings: {_spelt(STAND_IN_SETTINGS)}. "
+        "Every method was tuned on MNIST to font digits, at another noise rate, and none on the opposite direction."
     )
     return Study("table3_stand_in", "Stand-in for Table 3: font digits and MNIST", grids, THREE_SEEDS, note)
 
