@@ -81,9 +81,11 @@ def _baseline(
     frozen: dict[str, Any],
     scratch: dict[str, Any] | None = None,
     mini_cnn: dict[str, Any] | None = None,
+    resnet: dict[str, Any] | None = None,
     told_noise_rate: bool = False,
 ) -> Method:
-    name, defaults = title.lower(), {**BUDGET, "frozen": frozen, "scratch": scratch or {}, "mini_cnn": mini_cnn or {}}
+    tuned = {"frozen": frozen, "scratch": scratch, "mini_cnn": mini_cnn, "resnet+finetune": resnet}
+    name, defaults = title.lower(), {**BUDGET, **{tags: values for tags, values in tuned.items() if values}}
     fit = f"rslr.baselines.{name}:fit_{name}"
     return Method(
         name,
@@ -101,7 +103,6 @@ def _training(epochs: int, lr_extractor: float, lr_head: float, **others: Any) -
     return {"epochs": epochs, "lr_extractor": lr_extractor, "lr_head": lr_head, **others}
 
 
-_TRI_FROZEN = _training(20, 0.003, 0.003, domain_statistics=True, confidence_threshold=0.5)
 _TRI_SCRATCH = _training(16, 0.05, 0.05, domain_statistics=True, confidence_threshold=0.4, burn_in=0.4)
 _TCL_SCRATCH = _training(16, 0.05, 0.05, transfer_weight=0.3, entropy_weight=0.0, burn_in=0.5)
 
@@ -127,7 +128,7 @@ BASELINES = (
     _baseline(
         "ATDA",
         ATDASettings,
-        frozen=_TRI_FROZEN,
+        frozen=_training(20, 0.01, 0.01, domain_statistics=True, confidence_threshold=0.5),
         scratch=_TRI_SCRATCH,
         mini_cnn=_training(10, 0.15, 0.15, confidence_threshold=0.5),
     ),
@@ -141,7 +142,9 @@ BASELINES = (
     _baseline(
         "Butterfly",
         ButterflySettings,
-        frozen=_TRI_FROZEN,
+        frozen=_training(
+            20, 0.01, 0.01, min_epoch_steps=30, domain_statistics=True, confidence_threshold=0.8, burn_in=0.4
+        ),
         scratch=_TRI_SCRATCH,
         mini_cnn=_training(16, 0.015, 0.015, confidence_threshold=0.5),
     ),
@@ -152,6 +155,7 @@ BASELINES = (
         "RDA",
         RDASettings,
         frozen=_training(20, 0.03, 0.03, min_epoch_steps=100, domain_statistics=True, filter_share=0.4),
+        resnet=_training(16, 0.0002, 0.1),
         told_noise_rate=True,
     ),
 )
