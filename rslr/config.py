@@ -105,7 +105,7 @@ class Config(Settings):
     tensorboard: str | None = setting(None, "Folder for TensorBoard's logs; unset writes none")
     changes: tuple[tuple[str, Any], ...] = ()
     # The objects that were given in place of names. A later one of the same name does not change this run.
-    objects: tuple[Any, ...] = field(default=(), hash=False)
+    objects: tuple[Any, ...] = field(default=(), compare=False)
 
     def __init__(
         self, *, changes: tuple[tuple[str, Any], ...] = (), objects: tuple[Any, ...] = (), **values: Any
@@ -211,6 +211,13 @@ class Config(Settings):
             del values["freeze_statistics"]
         files = ("backbone", "weights", "source_list", "target_list")
         return values | {name: Path(values[name]).name for name in files if values[name]}
+
+    def _meaning(self) -> tuple[Any, ...]:
+        values = (getattr(self, name) for name in _names(Config))
+        return *values, self.changes, self.chosen_method, self.chosen_task, self.chosen_noise
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self._meaning() == other._meaning()
 
     def __repr__(self) -> str:
         changed = {name: getattr(self, name) for name in _names(Config) if getattr(self, name) != getattr(Config, name)}
