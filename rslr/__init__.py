@@ -9,7 +9,7 @@ __version__ = "0.2.0"
 # An idle OpenMP thread spins for milliseconds by default. On a busy machine it holds the core that its sibling needs,
 # and training is many times slower. This still bridges the gap between two kernels. It is read when torch loads.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 if TYPE_CHECKING:
     from .algorithm.catalogue import RSLR as RSLR

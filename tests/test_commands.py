@@ -61,7 +61,7 @@ def test_the_workaround_is_kept_to_our_notebooks_without_an_output():
 
 
 @pytest.mark.parametrize(
-    ("given", "spins"), [({}, "1000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")]
+    ("given", "spins"), [({}, "300"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "PASSIVE"}, "0")]
 )
 def test_idle_threads_soon_give_up_their_core_unless_the_user_says_otherwise(given, spins):
     inherited = {name: value for name, value in os.environ.items() if name not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
