@@ -14,16 +14,16 @@ from typing import Any, TypeVar
 
 from .algorithm.catalogue import RSLR
 from .base.registry import Registry
-from .baselines.catalogue import BASELINES, LINEAR, SOURCE_ONLY
+from .baselines.catalogue import BASELINES, LINEAR, NAMES, SOURCE_ONLY
 from .errors import InputError, check_choice
 from .methods import ByTags, Method, matching
 from .plus.settings import RSLR_PLUS
-from .pretrained.families import DIGIT_NETWORKS, architecture_of, family_of
+from .pretrained.families import DIGIT_NETWORKS, architecture_of, family_of, is_joined, reads_text, without_folders
 from .settings import DataSettings, Settings, setting
 from .tasks import ARROW, BUILT_IN_NOISES, BUILT_IN_TASKS, Noise, Task, pair_of_folders, task_of_folders
 
 # %% ../nbs/library/config.ipynb #c05
-METHODS = Registry("method", Method, (RSLR, SOURCE_ONLY, *BASELINES, RSLR_PLUS, *LINEAR))
+METHODS = Registry("method", Method, (RSLR, SOURCE_ONLY, *BASELINES, RSLR_PLUS, *LINEAR, NAMES))
 TASKS = Registry("task", Task, BUILT_IN_TASKS)
 NOISES = Registry("noise_type", Noise, BUILT_IN_NOISES)
 Extension = TypeVar("Extension", Method, Task, Noise)
@@ -97,7 +97,7 @@ class Config(Settings):
     noise_type: str = setting("symmetric", "symmetric, pair, mixed, instance or module:attribute")
     seed: int = setting(0, "Seed of training", low=0)
     mode: str = setting("auto", "Train the backbone or not", choices=("auto", "frozen", "finetune"))
-    backbone: str | None = setting(None, "A timm name, a weights file, or a digit network")
+    backbone: str | None = setting(None, "A timm name, a weights file, a digit network, siglip, or several joined by +")
     epochs: int | None = setting(None, "Epochs; unset takes the method's default", low=1)
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps")
     out: str | None = setting(None, "Folder for the results; unset is a new one under runs/")
@@ -153,6 +153,15 @@ class Config(Settings):
         if method.frozen_only and self.mode == "finetune":
             raise InputError(f"{method.name} works on frozen features. Use mode frozen.")
         data, _ = self.data, self.settings
+        if is_joined(self.backbone_name) and (self.mode == "finetune" or data.weights):
+            raise InputError(
+                f"{self.backbone_name} is joined or reads text, so it is always frozen, and takes no separate weights. "
+                "To use local files, give their paths as the backbone."
+            )
+        if method is NAMES and not reads_text(self.backbone_name):
+            raise InputError(
+                f"{self.backbone_name} cannot read class names. Choose an image-text backbone, such as siglip."
+            )
         if self.backbone_name in DIGIT_NETWORKS:
             side = DIGIT_NETWORKS[self.backbone_name]
             if self.mode == "frozen" or method.frozen_only or data.weights:
@@ -206,10 +215,10 @@ class Config(Settings):
         """Every value that can affect the result, flat. Of a file it keeps the name, not the folder."""
         common = {name: getattr(self, name) for name in ("task", "method", "noise", "noise_type", "seed", "mode")}
         common |= recorded_setup(self.task, self.chosen_task, self.noise, self.noise_type)
-        values = common | {"backbone": self.backbone_name} | asdict(self.data) | asdict(self.settings)
+        values = common | {"backbone": without_folders(self.backbone_name)} | asdict(self.data) | asdict(self.settings)
         if self.mode == "frozen" or self.backbone_name in DIGIT_NETWORKS:
             del values["freeze_statistics"]
-        files = ("backbone", "weights", "source_list", "target_list")
+        files = ("weights", "source_list", "target_list")
         return values | {name: Path(values[name]).name for name in files if values[name]}
 
     def _meaning(self) -> tuple[Any, ...]:

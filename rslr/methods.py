@@ -35,6 +35,7 @@ class Method:
     seen_fine_tuned: bool = False  # it has been seen to learn with a fine-tuned ResNet, so `auto` may choose that
     title: str = ""  # its name in print, if that is not `name`
     parts: Mapping[str, Callable[..., Any] | str] = field(default_factory=dict)  # keyword arguments of `fit`
+    reads_names: bool = False  # with an image-text backbone, its problem has `name_weights`
 
     def load(self) -> Callable[..., Any]:
         return partial(loaded(self.fit), **{name: loaded(part) for name, part in self.parts.items()})

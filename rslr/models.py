@@ -8,6 +8,7 @@ __all__ = ['LAYERS', 'MODEL_FORMAT', 'describe', 'rebuild', 'Model']
 # %% ../nbs/library/models.ipynb #c02
 import json
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -24,7 +25,8 @@ from .errors import InputError
 from .images.decoding import ImageSet, decode_all
 from .networks import Predictor
 from .pretrained.backbones import Backbone, portable_state
-from .pretrained.features import FeatureExtractor, inference_batch
+from .pretrained.features import inference_batch
+from .pretrained.joined import AnyBackbone, Joined, extractor_of
 from .problem import Domain, FeatureDomain, PixelDomain, classify
 
 # %% ../nbs/library/models.ipynb #c05
@@ -81,7 +83,11 @@ def rebuild(description: Any) -> nn.Module:
     return resolve_name(f"{module}:{description['kind']}")(**{name: description[name] for name in names})
 
 # %% ../nbs/library/models.ipynb #c07
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
+
+
+def _part_files(folder: Path, count: int) -> Iterator[Path]:
+    return (folder / f"backbone-{i + 1}.safetensors" for i in range(count))
 
 
 @dataclass(frozen=True)
@@ -92,16 +98,22 @@ class Model:
     classes: list[str]
     size: int
     stored_side: int
-    frozen_backbone: Backbone | None = None
+    frozen_backbone: AnyBackbone | None = None
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         # safetensors' own save_file makes a file that only its owner can read.
         (folder / "weights.safetensors").write_bytes(save(portable_state(self.predictor)))
-        if self.frozen_backbone:
-            shutil.copyfile(self.frozen_backbone.file, folder / "backbone.safetensors")
+        backbone, joined = self.frozen_backbone, 0
+        if isinstance(backbone, Joined):
+            joined = len(backbone.parts)
+            for part, file in zip(backbone.parts, _part_files(folder, joined), strict=True):
+                shutil.copyfile(part.file, file)
+        elif backbone:
+            shutil.copyfile(backbone.file, folder / "backbone.safetensors")
         about = {
             "format": MODEL_FORMAT,
+            "joined": joined,
             "classes": self.classes,
             "size": self.size,
             "stored_side": self.stored_side,
@@ -120,7 +132,11 @@ class Model:
                 raise ValueError(f"it has format {about['format']}; upgrade rslr to open it")
             predictor = Predictor(rebuild(about["extractor"]), rebuild(about["head"]))
             predictor.load_state_dict(load_file(folder / "weights.safetensors"))
-            backbone = Backbone.from_file(folder / "backbone.safetensors") if about["frozen"] else None
+            backbone: AnyBackbone | None = None
+            if joined := about.get("joined"):
+                backbone = Joined(tuple(map(Backbone.from_file, _part_files(folder, joined))))
+            elif about["frozen"]:
+                backbone = Backbone.from_file(folder / "backbone.safetensors")
             return cls(predictor, about["classes"], about["size"], about["stored_side"], backbone)
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
             raise InputError(f"{folder} is not a whole rslr model, such as a run's model/ folder: {error}") from error
@@ -129,7 +145,7 @@ class Model:
         """Class probabilities (n, K) of `images`. Nothing is cached."""
         where, probs = torch.device(device), []
         self.predictor.to(device=where, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        extractor = FeatureExtractor(self.frozen_backbone, where) if self.frozen_backbone else None
+        extractor = extractor_of(self.frozen_backbone, where) if self.frozen_backbone else None
         chunk = 8 * inference_batch(where, self.size)
         with progress.bar("Predicting", len(images)) as bar:
             for start in range(0, len(images), chunk):

@@ -131,6 +131,7 @@ class Problem:
     votes: np.ndarray | None = None
     trusted_mask: np.ndarray | None = None
     labels_before: np.ndarray | None = None
+    name_weights: np.ndarray | None = None  # (K, d): the linear classifier of the class names alone
 
     @property
     def device(self) -> torch.device:

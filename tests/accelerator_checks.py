@@ -38,14 +38,15 @@ def gpu(office_home, tiny_backbone):
 
 
 @pytest.fixture
-def config(tiny_backbone):
+def config(tiny_backbone, tiny_image_text):
     """A short run of `method` that reaches each of its stages."""
 
     def build(method="rslr", **settings):
         short = {"epochs": 2, "batch_size": 8, "warmup_epochs": 1, "steps_per_epoch": 3, "confidence_threshold": 0}
         short |= {"domain_statistics": method in ("rslr", "atda")}
         short = {name: value for name, value in short.items() if hasattr(find_method(method).settings, name)}
-        return Config(**{"task": "Ar2Cl", "method": method, **tiny_backbone, "device": DEVICE, **short, **settings})
+        backbone = tiny_image_text if find_method(method).reads_names else tiny_backbone
+        return Config(**{"task": "Ar2Cl", "method": method, **backbone, "device": DEVICE, **short, **settings})
 
     return build
 
@@ -76,7 +77,7 @@ def test_runs_and_its_saved_model_predicts_the_same(config, method, mode):
 @pytest.mark.skipif(ACCELERATOR != "MPS", reason="needs float32 and the CPU's own kernels")
 @pytest.mark.parametrize("method, mode", RUNS)
 def test_float32_matches_the_cpu_bit_for_bit(config, method, mode, monkeypatch):
-    monkeypatch.setattr("rslr.pretrained.backbones.cpu_trains_in_bfloat16", lambda: False)
+    monkeypatch.setattr("rslr.pretrained.backbones.cpu_has_bfloat16", lambda: False)
     there, here = (run(config(method, mode=mode, device=device), progress=False) for device in (DEVICE, "cpu"))
     np.testing.assert_array_equal(there.fitted.probs, here.fitted.probs)
 

@@ -62,6 +62,11 @@ def tiny_transformer(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_image_text(tmp_path_factory):
+    return {"backbone": f"open_clip:{miniatures.write_image_text(tmp_path_factory.mktemp('towers'))}", "image_size": 32}
+
+
+@pytest.fixture(scope="session")
 def miniature_root(tmp_path_factory):
     root = tmp_path_factory.mktemp("miniatures")
     miniatures.write_office_home(root)

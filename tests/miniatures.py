@@ -1,5 +1,7 @@
 """Small generated data sets in the official formats."""
 
+import json
+
 import numpy as np
 from PIL import Image
 from scipy.io import savemat
@@ -23,6 +25,28 @@ def write_domain(folder, *, per_class=10, seed=0, classes=COLOURS):
 def write_office_home(root):
     for seed, domain in enumerate(("Art", "Clipart", "Product", "Real World")):
         write_domain(root / "OfficeHomeDataset_10072016" / domain, seed=seed)
+
+
+def write_image_text(folder):
+    """A seeded model with SigLIP's files and layout, which knows the words of `COLOURS`."""
+    import open_clip
+    import torch
+    from safetensors.torch import save_file
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["<unk>", "</s>", "a", "photo", "of", "alarm", "clock", "bike", "mug", "pen"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"pad_token": "</s>"}))
+    vision = {"image_size": 160, "timm_model_name": "test_vit", "timm_pool": "token", "timm_proj": "none"}
+    text = {"context_length": 8, "vocab_size": len(words), "width": 16, "heads": 2, "layers": 1}
+    text |= {"no_causal_mask": True, "pool_type": "last", "tokenizer_kwargs": {"clean": "canonicalize"}}
+    config = {"embed_dim": 64, "custom_text": True, "vision_cfg": vision, "text_cfg": text}
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    torch.manual_seed(0)
+    save_file(open_clip.create_model(f"local-dir:{folder}").state_dict(), folder / "open_clip_model.safetensors")
+    return folder
 
 
 def write_syn_digits_and_mnist(root):

@@ -35,7 +35,8 @@ from .request import BENCHMARK_ONLY, DEFAULT_METHOD, Request
 from .votes import read_labels, read_truth
 from ..plus.bridge import fit_arrays
 from ..plus.settings import PlusSettings
-from ..pretrained.backbones import Backbone
+from ..pretrained.families import without_folders
+from ..pretrained.joined import AnyBackbone
 from ..problem import infer
 from ..runs.evaluation import score_predictions
 from ..runs.fitting import Fitted, describe_run, fitting
@@ -51,7 +52,7 @@ _ISSUE_COLUMNS = Issue._fields[:4]
 class _Read:
     collection: Collection
     corrections: Corrections
-    backbone: Backbone | None
+    backbone: AnyBackbone | None
     truth: dict[str, str]
     skipped: dict[str, str]
     notes: list[str]
@@ -99,7 +100,7 @@ def _read(request: Request, config: Config, progress: Progress) -> _Read:
 
 # %% ../../nbs/library/own/adapt.ipynb #c06
 def _features(
-    inputs: Inputs, fitted: Fitted, config: Config, backbone: Backbone | None, progress: Progress
+    inputs: Inputs, fitted: Fitted, config: Config, backbone: AnyBackbone | None, progress: Progress
 ) -> tuple[np.ndarray, np.ndarray]:
     domains = [fitted.problem.source, fitted.problem.target]
     if backbone and not fitted.problem.frozen:
@@ -186,7 +187,7 @@ class Adapted:
 def fulfil(request: Request, progress: Progress) -> Adapted:
     """Carry out a checked request."""
     started, config = time.perf_counter(), resolve(request.config)
-    progress.say(f"{config.method}, {config.mode} {Path(config.backbone_name).name} on {config.device}")
+    progress.say(f"{config.method}, {config.mode} {without_folders(config.backbone_name)} on {config.device}")
     read = _read(request, config, progress)
     inputs, backbone = read.collection.inputs, read.backbone
     progress.say(f"{len(inputs.classes):,} classes: {listing(inputs.classes)}")

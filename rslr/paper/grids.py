@@ -100,6 +100,12 @@ class Study:
     note: str = ""
     keep: frozenset[str] = frozenset()  # bulky fields that its figure needs
     measurements: Sequence[Measurement] = ()
+    tabulate: str | None = None  # `module:attribute` of a function that makes tables of the measurements
+
+    @property
+    def trials(self) -> Sequence[Measurement]:
+        """The measurements that are of one method on one task, and so can be chosen by those."""
+        return [job for job in self.measurements if {"method", "task"} <= job.arguments.keys()]
 
     def jobs(self, mode: str) -> Iterator[Job]:
         yield from self.measurements
@@ -145,6 +151,7 @@ def outside_rows(methods: Iterable[str]) -> dict[str, Values]:
 def outside_tasks(studies: Sequence[Study], tasks: Iterable[str]) -> list[str]:
     """Those of `tasks` that none of `studies` has."""
     known = {task for study in studies for grid in study.grids for task in grid.tasks}
+    known |= {job.arguments["task"] for study in studies for job in study.trials}
     return [task for task in tasks if task not in known]
 
 
@@ -172,6 +179,11 @@ def _cut(grid: Grid, methods: Sequence[str], tasks: Sequence[str], overrides: Va
     return replace(cut, columns=columns, error_ratio=grid.error_ratio and rows == grid.rows)
 
 
+def _chosen_trials(study: Study, methods: Sequence[str], tasks: Sequence[str]) -> list[Measurement]:
+    trials = [job for job in study.trials if not methods or job.arguments["method"] in methods]
+    return [job for job in trials if not tasks or job.arguments["task"] in tasks]
+
+
 def _check_overrides(study: Study, overrides: Values) -> None:
     labelled = {name for grid in study.grids for one in (*grid.rows.values(), *grid.columns.values()) for name in one}
     labelled |= {name for grid in study.grids for name in grid.base if name in ("backbone", "noise_type")}
@@ -192,10 +204,12 @@ def narrow(
     method_names, task_names, seed_list, overrides = listed(methods), listed(tasks), parse_seeds(seeds), overrides or {}
     overrides = {name: name_of(value) for name, value in overrides.items()}
     grids = [grid for study in studies for grid in study.grids]
+    present = [grid.method(row) for grid in grids for row in grid.rows]
+    present += [job.arguments["method"] for study in studies for job in study.trials]
     for method in method_names:
         find_method(method)
         if method in METHODS.built_in:
-            check_choice("method of this study", method, [grid.method(row) for grid in grids for row in grid.rows])
+            check_choice("method of this study", method, present)
     added = outside_tasks(studies, task_names)
     if len({find_task(task).name for task in task_names}) < len(task_names):
         raise InputError(f"Two of the tasks have the same name: {_names(task_names)}.")
@@ -208,7 +222,9 @@ def narrow(
             title=f"{study.title}, repeated on other data" if added else study.title,
             grids=[grid for grid in cut if grid.rows and grid.columns],
             seeds=seed_list or study.seeds,
-            measurements=() if method_names or task_names else study.measurements,
+            measurements=_chosen_trials(study, method_names, task_names)
+            if method_names or task_names
+            else study.measurements,
         )
         _check_overrides(study, overrides)
         chosen += [study] if study.grids or study.measurements else []

@@ -4,17 +4,19 @@
 
 # %% auto #0
 __all__ = ['OFFICE31_TASKS', 'OFFICE_HOME_TASKS', 'OFFICE_METHODS', 'DIGIT_METHODS', 'THREE_SEEDS', 'STAND_IN_SETTINGS',
-           'REDUCED_SETTINGS', 'RESNET', 'DINO_SMALL', 'DINO_BASE', 'PAPER', 'REDUCED', 'FURTHER', 'EXTENSION',
-           'STUDIES', 'table3', 'table3_stand_in', 'table4', 'table5', 'table6', 'table7', 'figure1', 'figure4',
-           'figure5', 'figure6', 'figure7', 'table4_reduced', 'table7_reduced', 'fine_tuning', 'noise_rate',
-           'label_shift', 'mixed', 'sensitivity', 'label_free', 'plus', 'plus_base', 'plus_shift', 'plus_ablation',
-           'plus_diagnostics', 'find_studies']
+           'REDUCED_SETTINGS', 'RESNET', 'DINO_SMALL', 'DINO_BASE', 'TUNING_PAIRS', 'HELD_OUT_PAIRS', 'JOINED',
+           'TRIAL_IMAGES', 'TRIALS_REVISION', 'PAPER', 'REDUCED', 'FURTHER', 'EXTENSION', 'STUDIES', 'table3',
+           'table3_stand_in', 'table4', 'table5', 'table6', 'table7', 'figure1', 'figure4', 'figure5', 'figure6',
+           'figure7', 'table4_reduced', 'table7_reduced', 'fine_tuning', 'noise_rate', 'label_shift', 'mixed',
+           'sensitivity', 'label_free', 'plus', 'plus_base', 'plus_shift', 'plus_ablation', 'plus_diagnostics',
+           'trial_row', 'plus_collections', 'find_studies']
 
 # %% ../../nbs/library/paper/studies.ipynb #c02
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, fields, replace
 
 from ..algorithm.catalogue import RSLR
+from ..base.storage import file_safe
 from ..baselines.catalogue import SOURCE_ONLY
 from ..config import find_method
 from ..errors import check_choice
@@ -322,10 +324,52 @@ def plus_diagnostics() -> Study:
     return Study("plus_diagnostics", title, [issues, calibration], THREE_SEEDS, f"{_PLUS_NOTE} It flags no labels.")
 
 # %% ../../nbs/library/paper/studies.ipynb #c15
+TUNING_PAIRS = ("A2W", "D2A", "Photo2Art", "aid2rsscn7", "barcelona2jiangxi", "cifar10n")
+HELD_OUT_PAIRS = ("A2D", "W2A", "Art2Photo", "rsscn72aid", "jiangxi2barcelona")
+JOINED = "siglip+dinov2"
+TRIAL_IMAGES = 1000  # of a domain, at most
+TRIALS_REVISION = 1  # raise it when a situation or a score changes
+
+
+def trial_row(arguments: Values) -> str:
+    """The label of a trial's row."""
+    changes = [arguments["backbone"]] * (arguments["backbone"] != JOINED) + ["no target"] * (
+        not arguments["sees_target"]
+    )
+    return ", ".join([arguments["method"], *changes])
+
+
+def _trials(task: str, limit: int, method: str, backbone: str = JOINED, sees_target: bool = True) -> Measurement:
+    chosen, arguments = find_method(method), {"task": task, "limit": limit, "seeds": list(THREE_SEEDS)}
+    arguments |= {"sees_target": sees_target, "method": method, "backbone": backbone, **asdict(chosen.settings())}
+    name = f"collections/{task}-{limit}-{file_safe(trial_row(arguments).replace(', ', '-'))}"
+    return Measurement(name, "rslr.paper.trials:run_trials", arguments, f"{TRIALS_REVISION}.{chosen.revision}")
+
+
+def plus_collections() -> Study:
+    rows: list[Values] = [{"method": method} for method in ("logistic", "cleanlab", "skada", "names")]
+    changes: list[Values] = [{"sees_target": False}, {"backbone": "dinov2"}, {"backbone": "siglip"}, {}]
+    rows += [{"method": "rslr_plus", **change} for change in changes]
+    pairs = [(task, TRIAL_IMAGES) for task in (*TUNING_PAIRS, *HELD_OUT_PAIRS)]
+    pairs += [(f"cifar10n_{labels}", limit) for labels in ("worst", "annotator1") for limit in (600, 2000)]
+    note = (
+        f"Frozen features of `{JOINED}` unless a row names others, and at most {TRIAL_IMAGES:,} images of a domain. "
+        f"`names` uses no label. The pairs for tuning are {', '.join(TUNING_PAIRS)}. "
+        "Each situation changes one thing from symmetric noise 0.4, except that the rare class's source is clean."
+    )
+    return Study(
+        "plus_collections",
+        "RSLR+ on real collections",
+        note=note,
+        measurements=[_trials(*pair, **row) for pair in pairs for row in rows],
+        tabulate="rslr.paper.report.trial_tables:trial_tables",
+    )
+
+# %% ../../nbs/library/paper/studies.ipynb #c17
 PAPER = (table3, table3_stand_in, table4, table5, table6, table7, figure1, figure4, figure5, figure6, figure7)
 REDUCED = (table4_reduced, table7_reduced, fine_tuning)
 FURTHER = (noise_rate, label_shift, mixed, sensitivity, label_free)
-EXTENSION = (plus, plus_base, plus_shift, plus_ablation, plus_diagnostics)
+EXTENSION = (plus, plus_base, plus_shift, plus_ablation, plus_diagnostics, plus_collections)
 STUDIES: dict[str, Callable[[], Study]] = {build.__name__: build for build in (*PAPER, *REDUCED, *FURTHER, *EXTENSION)}
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..base.cache import Rows, cached_rows
-from ..base.devices import half_precision, keep_freed_memory, mixed_precision
+from ..base.devices import cpu_has_bfloat16, half_precision, keep_freed_memory, mixed_precision
 from ..base.progress import SILENT, Progress
 from ..base.randomness import generator
 from ..base.storage import digest
@@ -51,11 +51,14 @@ class FeatureExtractor:
 
     def __init__(self, backbone: Backbone, device: torch.device, *, mirror: bool = True) -> None:
         self.backbone, self.device, self.mirror = backbone, device, mirror
+        self.cpu_bfloat16 = backbone.cpu_bfloat16 and device.type == "cpu" and cpu_has_bfloat16()
 
     @cached_property
     def network(self) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
-            return for_inference(self.backbone.build(), self.device)
+            network = self.backbone.build()
+        network.cpu_bfloat16 = self.cpu_bfloat16
+        return for_inference(network, self.device)
 
     @torch.no_grad()
     def compute(self, pixels: np.ndarray, keys: list[str], view: int) -> np.ndarray:
@@ -69,7 +72,7 @@ class FeatureExtractor:
 
     def cached(self, pixels: Rows, keys: list[str], view: int = 0, progress: Progress = SILENT) -> Rows:
         """Features (n, feature_dim) of one view of all `pixels`."""
-        half = half_precision(self.device)
+        half = torch.bfloat16 if self.cpu_bfloat16 else half_precision(self.device)
         mirrored, precision = bool(view) and self.mirror, half is not None and str(half)
         recipe = (self.backbone.fingerprint, pixels.shape[-1], view, mirrored, precision)
         return cached_rows(

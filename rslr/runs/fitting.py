@@ -26,14 +26,15 @@ from ..datasets.inputs import Inputs
 from ..errors import TrainingError
 from ..images.decoding import ImageSet
 from ..models import Model
-from ..pretrained.backbones import Backbone, end_fine_tuning
+from ..pretrained.backbones import end_fine_tuning
+from ..pretrained.joined import AnyBackbone
 from ..problem import Problem, classify
 from .curves import Curves
 from .setup import build_domain, build_problem, stored_side
 from ..training import Trainer
 
 # %% ../../nbs/library/runs/fitting.ipynb #c04
-def describe_run(config: Config, data_fingerprint: str, backbone: Backbone | None) -> dict[str, Any]:
+def describe_run(config: Config, data_fingerprint: str, backbone: AnyBackbone | None) -> dict[str, Any]:
     """The fields of a record that are known before training, with the `identity` that they add up to."""
     parts = {
         "config": config.as_dict(),
@@ -70,7 +71,7 @@ def fitting(
     inputs: Inputs,
     test: ImageSet,
     config: Config,
-    backbone: Backbone | None,
+    backbone: AnyBackbone | None,
     identity: str,
     progress: Progress = SILENT,
 ) -> Iterator[Fitted]:

@@ -22,7 +22,8 @@ from ..base.storage import RECORD, check_writable, publishing
 from ..base.summaries import html_summary
 from ..config import Config
 from ..datasets.benchmark import Benchmark, load_benchmark
-from ..pretrained.backbones import Backbone
+from ..pretrained.families import without_folders
+from ..pretrained.joined import AnyBackbone
 from .evaluation import score
 from .fitting import Fitted, describe_run, fitting, run_name
 from .setup import backbone_of, resolve
@@ -30,7 +31,7 @@ from .setup import backbone_of, resolve
 # %% ../../nbs/library/runs/run.ipynb #c05
 def headline(config: Config) -> str:
     """One line on what the resolved `config` runs, mode included."""
-    task, listed, backbone = config.chosen_task, config.data.source_list, Path(config.backbone_name).name
+    task, listed, backbone = config.chosen_task, config.data.source_list, without_folders(config.backbone_name)
     labels = "the annotators' labels" if task.given_labels else f"{config.noise_type} noise {config.noise:g}"
     labels = f"labels from {Path(listed).name}" if listed else labels
     return f"{task.name}, {config.method}, {config.mode} {backbone} on {config.device}, {labels}, seed {config.seed}"
@@ -70,7 +71,7 @@ class Result:
 class Prepared:
     config: Config
     benchmark: Benchmark
-    backbone: Backbone | None
+    backbone: AnyBackbone | None
     about: dict[str, Any]  # the record so far, with its identity
 
 

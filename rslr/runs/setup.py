@@ -19,9 +19,8 @@ from ..config import Config
 from ..datasets.inputs import Inputs
 from ..images.decoding import ImageSet, cached_pixels
 from ..networks import BOTTLENECK_WIDTH, DIGIT_FEATURES, bottleneck, digit_network
-from ..pretrained.backbones import Backbone, load_backbone
 from ..pretrained.families import DIGIT_NETWORKS
-from ..pretrained.features import FeatureExtractor
+from ..pretrained.joined import AnyBackbone, Joined, extractor_of, load_any
 from ..problem import Domain, FeatureDomain, PixelDomain, Problem
 
 # %% ../../nbs/library/runs/setup.ipynb #c04
@@ -37,27 +36,27 @@ def stored_side(size: int, *, digits: bool) -> int:
     return size if digits else 2 * round(size * 4 / 7)
 
 
-def backbone_of(config: Config) -> Backbone | None:
+def backbone_of(config: Config) -> AnyBackbone | None:
     """The pretrained weights that `config` needs, or None for a digit network."""
     if config.backbone_name in DIGIT_NETWORKS:
         return None
-    return load_backbone(config.backbone_name, config.data.image_size, config.data.weights)
+    return load_any(config.backbone_name, config.data.image_size, config.data.weights)
 
 
 def build_domain(
-    images: ImageSet, config: Config, backbone: Backbone | None, *, strong: bool, progress: Progress = SILENT
+    images: ImageSet, config: Config, backbone: AnyBackbone | None, *, strong: bool, progress: Progress = SILENT
 ) -> Domain:
     """`images` in the form that the mode of the resolved `config` trains on."""
     data, device, digits = config.data, torch.device(config.device), config.chosen_task.digits
     pixels = cached_pixels(images, stored_side(data.image_size, digits=digits), progress)
     if config.mode == "finetune" or backbone is None:
         return PixelDomain(pixels, device, size=data.image_size, mirror=not digits)
-    extractor = FeatureExtractor(backbone, device, mirror=not digits)
+    extractor = extractor_of(backbone, device, mirror=not digits)
     views = [extractor.cached(pixels, images.keys, view, progress) for view in range(1 + data.views * strong)]
     return FeatureDomain(views, device, dropout=data.feature_dropout if strong else None)
 
 
-def build_problem(inputs: Inputs, config: Config, backbone: Backbone | None, progress: Progress = SILENT) -> Problem:
+def build_problem(inputs: Inputs, config: Config, backbone: AnyBackbone | None, progress: Progress = SILENT) -> Problem:
     """The `Problem` that the resolved `config` makes of `inputs`."""
     method, digits, device = config.chosen_method, config.chosen_task.digits, torch.device(config.device)
     for images in (inputs.source, inputs.target):  # bad files show before any slow extraction
@@ -69,11 +68,14 @@ def build_problem(inputs: Inputs, config: Config, backbone: Backbone | None, pro
     build: Callable[[], nn.Module]
     if backbone is None:
         build, feature_dim = partial(digit_network, config.backbone_name), DIGIT_FEATURES[config.backbone_name]
-    elif config.mode == "frozen":
+    elif config.mode == "frozen" or isinstance(backbone, Joined):
         build, feature_dim = partial(bottleneck, backbone.feature_dim), BOTTLENECK_WIDTH
     else:
         build = partial(backbone.for_fine_tuning, freeze_statistics=config.data.freeze_statistics)
         feature_dim = backbone.feature_dim
+    name_weights = None
+    if method.reads_names and isinstance(backbone, Joined):
+        name_weights = backbone.name_weights(inputs.classes, progress)
     damage_rate = config.noise * config.chosen_noise.damage_share
     noise_rate, damage_rate = inputs.listed_rates or (config.noise - damage_rate, damage_rate)
     return Problem(
@@ -90,4 +92,5 @@ def build_problem(inputs: Inputs, config: Config, backbone: Backbone | None, pro
         votes=inputs.votes,
         trusted_mask=inputs.trusted_mask,
         labels_before=inputs.labels_before,
+        name_weights=name_weights,
     )

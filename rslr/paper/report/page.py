@@ -12,6 +12,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from ...base.registry import loaded
 from ...base.storage import atomic
 from ...errors import InputError
 from ..grids import Study
@@ -41,6 +42,7 @@ class Section:
     def tables(self) -> list[Table]:
         """Its grids, without any that was never begun."""
         tables = [(grid, lines_of(self.reader, grid)) for grid in self.study.grids]
+        tables += loaded(self.study.tabulate)(self.reader) if self.study.tabulate else []
         return [(grid, lines) for grid, lines in tables if any(line.begun for line in lines)]
 
     @cached_property

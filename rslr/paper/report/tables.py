@@ -93,7 +93,7 @@ def gaps(reader: Reader, command: str | None) -> list[str]:
     """For each mode, how many runs lack a record of the real data, and the `command` that makes them."""
     notes, by_mode = [], reader.jobs_by_mode
     for mode, runs in by_mode.items():
-        label = f"{mode_label(runs[0]).capitalize()}: " if isinstance(runs[0], Run) else "This figure: "
+        label = f"{mode_label(runs[0]).capitalize()}: " if isinstance(runs[0], Run) else "This study: "
         if count := sum(reader.look(job)[0] not in ("done", "collapsed") for job in runs):
             state = "not run" if count == len(runs) else f"{count} of {len(runs)} runs are missing or stale"
             option = f" --mode {mode}" if len(by_mode) > 1 else ""
