@@ -77,7 +77,8 @@ def test_runs_and_its_saved_model_predicts_the_same(config, method, mode):
 @pytest.mark.skipif(ACCELERATOR != "MPS", reason="needs float32 and the CPU's own kernels")
 @pytest.mark.parametrize("method, mode", RUNS)
 def test_float32_matches_the_cpu_bit_for_bit(config, method, mode, monkeypatch):
-    monkeypatch.setattr("rslr.pretrained.backbones.cpu_has_bfloat16", lambda: False)
+    for module in ("backbones", "features"):
+        monkeypatch.setattr(f"rslr.pretrained.{module}.cpu_has_bfloat16", lambda: False)
     there, here = (run(config(method, mode=mode, device=device), progress=False) for device in (DEVICE, "cpu"))
     np.testing.assert_array_equal(there.fitted.probs, here.fitted.probs)
 
